@@ -24,6 +24,8 @@ use peer::Peer;
 const SURVEY: Duration = Duration::from_secs(30);
 /// Descriptors kept from the routers' flows, so that links and the control socket can always be opened.
 const RESERVED_DESCRIPTORS: u64 = 512;
+/// Batches read from one socket in a turn, however many routers there are.
+const MOST_BATCHES: usize = 256;
 
 pub struct Hub {
     sessions: Sessions,
@@ -97,10 +99,20 @@ impl Hub {
         reactor.wake_around(Key::Upkeep, reactor.now + SURVEY);
     }
 
+    /// Every router may send in a turn, so each earns the turn a batch of reading. With less, a busy hub would leave
+    /// acknowledgements unread, take their packets for lost, and bury itself in sending them again.
     fn receive_udp(&mut self, reactor: &mut Reactor, index: usize) {
-        if self.inbox.fill(self.carriers.udp(index)) {
-            reactor.defer(Key::Link(index));
+        for _ in 0..self.sessions.peers.len().clamp(1, MOST_BATCHES) {
+            let has_more = self.inbox.fill(self.carriers.udp(index));
+            self.receive_batch(reactor, index);
+            if !has_more {
+                return;
+            }
         }
+        reactor.defer(Key::Link(index));
+    }
+
+    fn receive_batch(&mut self, reactor: &mut Reactor, index: usize) {
         let now = reactor.tick();
         // Nothing can be sent to port 0, and trying makes the socket give up its offload.
         for message in self.inbox.messages().filter(|message| message.from.port() != 0) {
