@@ -46,6 +46,8 @@ impl Endpoint {
     pub const SUBFLOW: u32 = 2;
     /// Carries data only when the others cannot.
     pub const BACKUP: u32 = 4;
+    /// Opens a subflow to every address that the peer announces, not only to its first.
+    pub const FULLMESH: u32 = 8;
     /// Made by the kernel for an address that a subflow happened to use.
     pub const IMPLICIT: u32 = 16;
 

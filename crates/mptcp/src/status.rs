@@ -106,6 +106,11 @@ pub fn read() -> Result<Status> {
     Ok(Status { version: 1, limits: manager.limits()?, endpoints: endpoints.collect(), connections, fallbacks })
 }
 
+/// Whether an open MPTCP connection began at this address of the host.
+pub(crate) fn any_began_at(address: IpAddr) -> io::Result<bool> {
+    Ok(dump(libc::IPPROTO_MPTCP)?.iter().filter_map(|reply| addresses(reply)).any(|(local, _)| local.ip() == address))
+}
+
 fn dump(protocol: libc::c_int) -> io::Result<Vec<Vec<u8>>> {
     let mut netlink = Netlink::open(libc::NETLINK_SOCK_DIAG)?;
     let mut replies = Vec::new();

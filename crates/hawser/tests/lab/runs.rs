@@ -16,13 +16,13 @@ fn each_system_uses_the_links_it_should_and_the_report_shows_them() {
     let desk = Desk::new();
     let found = desk.run(&format!(
         "title = 'A <b> test'\nduration = '4 s'\nwarmup = '0 s'\n{TWO_LINKS}\nworkload = [{{ kind = 'bulk' }}]
-         systems = ['tcp link=each', 'parallel', 'mptcp', 'openvpn-udp', 'openvpn-mptcp', 'bond']
+         systems = ['tcp link=each', 'parallel', 'mptcp', 'openvpn-udp', 'openvpn-mptcp', 'hawser-mptcp', 'bond']
          paper = [{{ system = 'theirs', measure = 'bulk.goodput_mbps', value = 4.25 }}]"
     ));
     found.expect("tcp link=wan0", "bulk.goodput_mbps", 0.1..4.0);
     found.expect("tcp link=wan1", "bulk.goodput_mbps", 0.1..2.0);
     found.expect("openvpn-udp", "link.wan0.down_share", 1.0..);
-    for system in ["parallel", "mptcp", "openvpn-mptcp", "bond"] {
+    for system in ["parallel", "mptcp", "openvpn-mptcp", "hawser-mptcp", "bond"] {
         found.expect(system, "link.wan0.down_mbps", 0.05..4.1);
         found.expect(system, "link.wan1.down_mbps", 0.05..2.1);
         found.expect(system, "bulk.failed", ..=0.0);
@@ -37,7 +37,7 @@ fn each_system_uses_the_links_it_should_and_the_report_shows_them() {
     desk.succeed("lab report out.json");
     let page = desk.read("report.html");
     assert!(page.contains("A &lt;b&gt; test") && page.contains("paper: theirs") && page.contains("4.25"));
-    assert_eq!(page.matches("<svg").count(), 1 + 7, "an overview, and a timeline for each system");
+    assert_eq!(page.matches("<svg").count(), 1 + 8, "an overview, and a timeline for each system");
     assert!(!page.contains("src=") && !page.contains("<link"));
     desk.succeed("lab report out.json --output tables.md");
     assert!(desk.read("tables.md").contains("\n| paper: theirs | 4.25 | - |"));

@@ -104,7 +104,7 @@ fn a_dry_run_changes_nothing_and_its_commands_install_the_same() {
         network_state(&site.router).into_iter().filter(|line| !line.contains("@if") && !line.contains("secret"))
     };
     assert_eq!(added(&scripted).collect::<Vec<_>>(), added(&direct).collect::<Vec<_>>());
-    let expected = ["192.168.100.10 [subflow]", "192.168.101.10 [subflow,backup]"];
+    let expected = ["192.168.100.10 [subflow,fullmesh]", "192.168.101.10 [subflow,backup,fullmesh]"];
     assert_eq!(endpoints(&direct.router)[..2], expected);
     assert!(direct.router.sh("cat /proc/sys/net/ipv4/tcp_rmem").unwrap().ends_with("\t120000000\n"));
 }

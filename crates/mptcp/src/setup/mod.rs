@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{io, thread};
 
 use host::netlink::Netlink;
-use host::path_manager::PathManager;
+use host::path_manager::{Endpoint, PathManager};
 use host::routing::Owner;
 use host::snapshot::Snapshot;
 use host::watch::Subscription;
@@ -17,7 +17,7 @@ use host::{Change, Context, Ledger, Link};
 use self::lock::Lock;
 use self::plan::Selection;
 pub use self::plan::{Options, Plan};
-use crate::{Result, endpoints, kernel};
+use crate::{Result, endpoints, kernel, status};
 
 const ROUTING: Change = Change::Routing { owner: Owner::MptcpSetup };
 
@@ -106,8 +106,20 @@ impl Setup {
             self.ledger.set_sysctl(key, value)?;
         }
         endpoints::set_limits(&mut self.manager, &mut self.ledger, plan.limits)?;
-        endpoints::reconcile(&mut self.manager, &mut self.ledger, &plan.endpoints)?;
+        let present = self.manager.endpoints()?;
+        let wanted: Vec<_> =
+            plan.endpoints.iter().map(|&one| if present.contains(&one) { one } else { rejoining(one) }).collect();
+        endpoints::reconcile(&mut self.manager, &mut self.ledger, &wanted)?;
         Ok(plan)
+    }
+}
+
+/// With `fullmesh` the kernel takes a connection's first subflow for open even after it has closed, and would never
+/// return to its link. So an endpoint does without the flag where an open connection began.
+fn rejoining(endpoint: Endpoint) -> Endpoint {
+    match status::any_began_at(endpoint.address) {
+        Ok(false) => endpoint,
+        Ok(true) | Err(_) => Endpoint { flags: endpoint.flags & !Endpoint::FULLMESH, ..endpoint },
     }
 }
 

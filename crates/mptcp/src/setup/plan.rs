@@ -116,8 +116,7 @@ impl Selection {
     }
 
     fn flags(&self, link: &Link) -> u32 {
-        // Not `fullmesh`: with it, the kernel never reopens a subflow on the link that a connection began on.
-        let role = if self.options.server { Endpoint::SIGNAL } else { Endpoint::SUBFLOW };
+        let role = if self.options.server { Endpoint::SIGNAL } else { Endpoint::SUBFLOW | Endpoint::FULLMESH };
         role | if any_matches(&self.options.backup, &link.name) { Endpoint::BACKUP } else { 0 }
     }
 }
