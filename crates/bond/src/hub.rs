@@ -49,7 +49,7 @@ pub struct Hub {
 }
 
 impl Hub {
-    pub fn new(_now: Time, config: HubConfig) -> Hub {
+    pub fn new(config: HubConfig) -> Hub {
         let mut rng = ChaCha20Rng::from_seed(config.seed);
         Hub {
             gate: Gate::new(&config.key.gate(), rng.random()),

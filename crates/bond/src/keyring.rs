@@ -105,7 +105,7 @@ impl Keyring {
 
     /// Whether a whole burst can still be sealed.
     pub fn can_seal(&self) -> bool {
-        self.keys.front().is_some_and(|keys| keys.sealed + 64 < PACKET_LIMIT)
+        self.keys.front().is_some_and(|keys| keys.sealed + crate::link::MAX_BURST < PACKET_LIMIT)
     }
 
     /// Whether the current keys are due for replacement, with half of their packets still to spare.

@@ -38,7 +38,7 @@ pub struct LinkStats {
     pub rtt: Option<Duration>,
     pub min_rtt: Option<Duration>,
     pub queue_delay: Duration,
-    /// Recent share of bytes lost, from 0 to 1.
+    /// Recent share of packets lost, from 0 to 1.
     pub loss: f64,
     /// Recent share of the peer's packets that did not arrive.
     pub receive_loss: f64,
@@ -59,7 +59,7 @@ pub struct LinkCounters {
     pub received_bytes: u64,
     pub received_packets: u64,
     pub lost_packets: u64,
-    /// Flow data sent on this link that had been sent before, here or elsewhere.
+    /// Flow data sent on this link because an earlier try, here or elsewhere, was lost or late. Replicas do not count.
     pub resent_bytes: u64,
 }
 

@@ -1,6 +1,6 @@
 //! Congestion control, one controller a link. Sizes are wire bytes, rates bytes a second, and spans seconds.
 
-mod carried;
+mod over_tcp;
 mod coupled;
 mod cubic;
 #[cfg(test)]
@@ -112,7 +112,7 @@ pub(crate) fn controller(options: &Options, link: &LinkSettings, known_rate: Opt
     let packet = f64::from(link.max_packet.min(1472)) + f64::from(link.overhead);
     match (known_rate, link.carrier, options.congestion) {
         (Some(rate), ..) => Box::new(known_rate::KnownRate::new(rate, packet)),
-        (None, Carrier::Tcp, _) => Box::new(carried::Carried::default()),
+        (None, Carrier::Tcp, _) => Box::new(over_tcp::OverTcp::default()),
         (None, _, CongestionKind::Taut) => Box::new(taut::Taut::new(packet, link.thrifty, options.mode == Mode::Speed)),
         (None, _, CongestionKind::Cubic) => Box::new(cubic::Cubic::new(packet)),
         (None, _, CongestionKind::Lia) => Box::new(Coupled::new(Law::Lia, packet)),

@@ -131,9 +131,33 @@ impl SendHalf {
 
     /// What was read has arrived, even if its acknowledgements died with a link.
     pub fn on_consumed(&mut self, pool: &mut Pool, offset: u64) {
-        self.consumed = self.consumed.max(offset.min(self.sent()));
+        // A peer that claims more must not free what has yet to be sent.
+        let sent_in_order = self.skipped.first().map_or(self.next, |gap| gap.start).min(self.written);
+        self.consumed = self.consumed.max(offset.min(sent_in_order));
         if self.consumed > self.acked.prefix() {
             self.on_acked(pool, 0..self.consumed);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::FlowId;
+    use crate::flow::chunks::CHUNK;
+    use crate::schedule::LinkSet;
+
+    #[test]
+    fn a_false_report_of_reading_frees_nothing_that_was_passed_over() {
+        let (mut send, mut pool, mut packet) = (SendHalf::default(), Pool::default(), vec![0; 3 * CHUNK]);
+        send.write(&mut pool, &vec![7; 3 * CHUNK]);
+        let pick = Pick { flow: FlowId(0), resend: false, skip: 100, sparse: false, copies: LinkSet::default() };
+        let (sent, _) = send.emit(&pick, &mut Writer::new(&mut packet), 3 * CHUNK, true).unwrap();
+        assert!(sent.start == 100 && sent.end > 2 * CHUNK as u64);
+
+        send.on_consumed(&mut pool, u64::MAX);
+        let mut writer = Writer::new(&mut packet);
+        assert_eq!(send.emit(&Pick { skip: 0, ..pick }, &mut writer, CHUNK, true), Some((0..100, false)));
+        assert!(writer.written().ends_with(&[7; 100]));
     }
 }

@@ -94,7 +94,7 @@ impl Link {
 
     /// The slack that the acknowledgement of `size` wire bytes may need beyond the expected round trip.
     fn ack_slack(&self, size: u64) -> f64 {
-        let packet_time = self.wire_size(self.mtu()) as f64 / self.rate();
+        let packet_time = self.full_packet() as f64 / self.rate();
         let floor = if self.settings.carrier == Carrier::Tcp { 0.3 } else { (self.rtt.min() / 4.0).clamp(0.025, 0.15) };
         if self.settings.thrifty {
             // It may ride in a full packet, or wait behind one.

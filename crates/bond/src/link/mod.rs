@@ -29,6 +29,8 @@ use crate::{
     Carrier, LinkCounters, LinkId, LinkSettings, LinkState, LinkStats, MAX_PACKET, MIN_PACKET, Options, Time, UpDown,
 };
 
+/// The most packets that the kernel segments from one send.
+pub(crate) const MAX_BURST: u64 = 64;
 /// A packet that answers a probe or a challenge fits in this.
 const SMALL_PACKET: usize = 72;
 /// Seconds in which a server's reply usually comes, and can carry the acknowledgement of a thrifty link's request.
@@ -190,6 +192,11 @@ impl Link {
         len as u64 + u64::from(self.settings.overhead)
     }
 
+    /// The wire bytes of the largest packet.
+    fn full_packet(&self) -> u64 {
+        self.wire_size(self.mtu())
+    }
+
     /// How long `size` wire bytes take to send, on a link whose rate is known.
     fn serialization(&self, size: u64) -> f64 {
         self.known_rate().map_or(0.0, |rate| size as f64 / rate)
@@ -198,7 +205,7 @@ impl Link {
     /// Both ends work this out alike, so neither needs to be told.
     pub fn ack_policy(&self) -> AckPolicy {
         if self.settings.thrifty {
-            AckPolicy { delay: (1.1 * self.serialization(self.wire_size(self.mtu()))).max(0.1), packets: 2 }
+            AckPolicy { delay: (1.1 * self.serialization(self.full_packet())).max(0.1), packets: 2 }
         } else {
             AckPolicy { delay: (self.rtt.min() / 8.0).clamp(0.001, 0.008), packets: 96 }
         }
@@ -208,7 +215,7 @@ impl Link {
     /// waits for the next one; a short one has none behind it, and its sender should soon know if the link has died.
     pub fn ack_delay(&self, size: u64) -> f64 {
         let usual = self.ack_policy().delay;
-        if self.settings.thrifty && 2 * size < self.wire_size(self.mtu()) { usual.min(SHORT_ACK_DELAY) } else { usual }
+        if self.settings.thrifty && 2 * size < self.full_packet() { usual.min(SHORT_ACK_DELAY) } else { usual }
     }
 
     /// Whether anything at all may be sent.
@@ -267,7 +274,7 @@ impl Link {
             loss: self.health.loss,
             receive_loss: self.received.loss,
             competing: estimate.competing,
-            mtu: self.wire_size(self.mtu()) as u16,
+            mtu: self.full_packet() as u16,
             in_flight: self.sent.in_flight,
             silent_for: self.health.heard.map(|heard| now - heard),
             counters: self.counters,

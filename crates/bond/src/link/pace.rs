@@ -1,6 +1,6 @@
 //! When a link may send, how much at once, and how it looks to the scheduler.
 
-use super::Link;
+use super::{Link, MAX_BURST};
 use crate::schedule::LinkView;
 use crate::{Carrier, LinkState, Time};
 
@@ -19,7 +19,7 @@ impl Link {
     pub(super) fn charge_pacer(&mut self, now: Time, size: u64) {
         let ((since, debt), rate) = (self.pacer, self.pacing_rate(now));
         // Acknowledgements are never held back, so they must not run up a debt that silences the link.
-        let most = (self.burst(now) + 3) as f64 * self.wire_size(self.mtu()) as f64;
+        let most = (self.burst(now) + 3) as f64 * self.full_packet() as f64;
         // A late wake-up may make up for one burst.
         self.pacer =
             (now, (debt - rate * now.seconds_since(since)).clamp(-rate * self.controller.burst(), most) + size as f64);
@@ -36,7 +36,7 @@ impl Link {
 
     /// When data may next be sent; `None` while that waits for an acknowledgement or for the driver.
     pub fn opens_at(&self) -> Option<Time> {
-        let packet = self.wire_size(self.mtu());
+        let packet = self.full_packet();
         if !self.can_send() || self.sent.is_full() || self.window_left() < packet && self.sent.in_flight > 0 {
             return None;
         }
@@ -49,10 +49,10 @@ impl Link {
 
     /// Packets in the next burst.
     pub fn burst(&self, now: Time) -> usize {
-        let packet = self.wire_size(self.mtu());
+        let packet = self.full_packet();
         let paced = (self.pacing_rate(now).min(2.0 * self.rate()) * self.controller.burst()) as u64;
         let paced = if self.settings.carrier == Carrier::Tcp { paced.max(8 * packet) } else { paced };
-        (paced.min(self.window_left()) / packet).clamp(1, 64) as usize
+        (paced.min(self.window_left()) / packet).clamp(1, MAX_BURST) as usize
     }
 
     /// It was free to send, and had nothing to.
@@ -71,7 +71,7 @@ impl Link {
     pub fn view(&self, now: Time, handicap: f64) -> LinkView {
         let estimate = self.controller.estimate(now, self.sent_total, &self.rtt);
         let (opens_at, rate) = (self.opens_at(), self.rate());
-        let packet_time = self.wire_size(self.mtu()) as f64 / rate;
+        let packet_time = self.full_packet() as f64 / rate;
         let wait = opens_at.map_or(packet_time, |at| at.seconds_since(now));
         let queue = estimate.queue.max(wait) + self.lateness(now) + self.doubt(now);
         // A link that has never been filled is probably faster than it has shown.

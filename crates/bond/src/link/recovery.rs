@@ -99,7 +99,7 @@ impl Link {
                 in_flight,
                 rtt: self.rtt,
                 ack_interval: self.ack_policy().delay,
-                packet: self.wire_size(self.mtu()) as f64,
+                packet: self.full_packet() as f64,
             };
             self.controller.on_ack(&acked, siblings);
         }
@@ -175,7 +175,7 @@ impl Link {
     fn urgent_due(&self) -> Option<Time> {
         let usual = self.rtt.smoothed.min(self.rtt.min() + 0.03) + 2.0 * self.rtt.variation.min(0.01);
         let patience =
-            usual + self.ack_policy().delay + URGENT_SLACK + 2.0 * self.wire_size(self.mtu()) as f64 / self.rate();
+            usual + self.ack_policy().delay + URGENT_SLACK + 2.0 * self.full_packet() as f64 / self.rate();
         self.sent.oldest_urgent().map(|at| at.plus_seconds(patience))
     }
 

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::fair::Placement;
-use super::{FlowView, LinkSet, LinkView, Pick, Scene};
+use super::{FlowView, LinkSet, LinkView, Pick, Scene, allowed};
 use crate::{FlowId, FlowKind, LinkId, Mode, Time};
 
 /// A sparse stream is placed as if this were all it had, so that its first bytes never take a slow link.
@@ -33,11 +33,6 @@ pub(super) struct Arrival {
     homes: FxHashMap<FlowId, Home>,
     /// The links that a cramped datagram flow might move to if their rates were known, and when it last was cramped.
     curious: (LinkSet, Time),
-}
-
-fn allowed<'a>(scene: &'a dyn Scene, flow: &FlowView) -> impl Iterator<Item = &'a LinkView> + use<'a> {
-    let allowed = flow.allowed;
-    scene.links().iter().filter(move |link| allowed.contains(link.id))
 }
 
 /// What the other links could deliver before a packet on `link` arrived.

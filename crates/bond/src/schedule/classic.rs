@@ -1,12 +1,8 @@
 //! The schedulers known from Multipath TCP. They choose the link; [`super::fair`] chooses the flow.
 
 use super::fair::Placement;
-use super::{FlowView, LinkSet, LinkView, Pick, Scene};
+use super::{FlowView, LinkSet, LinkView, Pick, Scene, allowed};
 use crate::LinkId;
-
-fn allowed<'a>(scene: &'a dyn Scene, flow: &'a FlowView) -> impl Iterator<Item = &'a LinkView> {
-    scene.links().iter().filter(|link| flow.allowed.contains(link.id))
-}
 
 fn next_frame(flow: &FlowView, sparse: bool) -> Pick {
     Pick { flow: flow.id, resend: true, skip: 0, sparse, copies: LinkSet::default() }

@@ -110,13 +110,16 @@ fn sparse_limit(scene: &dyn Scene) -> f64 {
 }
 
 /// Moves the item at `at` to the back once it has used its turn.
-fn take_turn<T>(queue: &mut VecDeque<T>, at: usize, used: f64, turn: f64) -> f64 {
-    if used < turn {
-        return used;
+fn take_turn<T>(queue: &mut VecDeque<T>, at: usize, used: f64, turn: f64) {
+    if used >= turn {
+        let item = queue.remove(at);
+        queue.extend(item);
     }
-    let item = queue.remove(at);
-    queue.extend(item);
-    (used - turn).min(turn)
+}
+
+/// How much of its present or next turn an item has used.
+fn carried_over(used: f64, turn: f64) -> f64 {
+    if used < turn { used } else { (used - turn).min(turn) }
 }
 
 impl<P: Placement> Fair<P> {
@@ -248,9 +251,10 @@ impl<P: Placement> Scheduler for Fair<P> {
         let turn = (scene.rate() * 0.001).clamp(if scene.thrifty() { 400.0 } else { 1400.0 }, 65_536.0);
         let Class { lanes, owed, .. } = &mut self.classes[class];
         *owed = (*owed - bytes).max(0.0);
-        entry.turn_used = take_turn(&mut lanes[lane].flows, place, entry.turn_used + bytes, turn);
+        take_turn(&mut lanes[lane].flows, place, entry.turn_used + bytes, turn);
+        entry.turn_used = carried_over(entry.turn_used + bytes, turn);
         let used = lanes[lane].turn_used + bytes;
-        lanes[lane].turn_used = if used < turn { used } else { (used - turn).min(turn) };
+        lanes[lane].turn_used = carried_over(used, turn);
         take_turn(lanes, lane, used, turn);
         for waiting in self.classes[class + 1..].iter_mut().filter(|class| class.flows > 0) {
             waiting.owed = (waiting.owed + bytes * GUARANTEE).min(2.0 * turn.max(9000.0));

@@ -141,6 +141,12 @@ pub(crate) trait Scheduler: Send {
     }
 }
 
+/// The links that `flow` may use, soonest arrival first.
+fn allowed<'a>(scene: &'a dyn Scene, flow: &FlowView) -> impl Iterator<Item = &'a LinkView> + use<'a> {
+    let allowed = flow.allowed;
+    scene.links().iter().filter(move |link| allowed.contains(link.id))
+}
+
 pub(crate) fn scheduler(options: &Options) -> Box<dyn Scheduler> {
     let mode = options.mode;
     match options.scheduler {

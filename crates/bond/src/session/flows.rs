@@ -162,7 +162,7 @@ impl Session {
     }
 
     /// Notes that the peer has used `id`, and says whether that is news.
-    pub(super) fn is_new_peer_flow(&mut self, id: FlowId) -> bool {
+    pub(super) fn note_peer_flow(&mut self, id: FlowId) -> bool {
         let number = id.0 / 2;
         if self.is_own(id) || self.peer_flows.contains(number) {
             return false;
@@ -177,7 +177,7 @@ impl Session {
         match self.flows.get(&id).map(|flow| flow.kind()) {
             Some(known) if known == kind => return true,
             Some(_) => self.kill(id, ResetCode::VIOLATION),
-            None if !self.is_new_peer_flow(id) => {}
+            None if !self.note_peer_flow(id) => {}
             None if self.flows.len() >= self.limits.flows as usize => self.kill(id, ResetCode::TOO_MANY_FLOWS),
             None => {
                 self.add_flow(id, Flow::new(kind));

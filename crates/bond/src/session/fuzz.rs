@@ -1,6 +1,6 @@
 //! A peer that holds the keys and says whatever it likes, against a driver that calls whatever it likes.
 //!
-//! `HAWSER_SEEDS=5000` runs more seeds.
+//! `HAWSER_FUZZ_SEEDS=5000` runs more seeds.
 
 use std::io::IoSlice;
 use std::net::SocketAddr;
@@ -321,7 +321,7 @@ impl Fuzz {
 
 #[test]
 fn arbitrary_sealed_frames_cause_no_panic_and_keep_memory_within_the_limits() {
-    let seeds = std::env::var("HAWSER_SEEDS").map_or(100, |count| count.parse().expect("HAWSER_SEEDS is a count"));
+    let seeds = std::env::var("HAWSER_FUZZ_SEEDS").map_or(100, |count| count.parse().expect("it is a count"));
     let (mut failed, mut thorough) = (Vec::new(), 0);
     for seed in 0..seeds {
         let run = std::panic::catch_unwind(|| {

@@ -4,6 +4,7 @@ mod api;
 mod flows;
 #[cfg(test)]
 mod fuzz;
+mod initiation;
 mod links;
 mod notices;
 mod packet;
@@ -118,6 +119,7 @@ impl Session {
             self.lose_all_flows();
             (self.notices, self.keyring, self.peer_flows) = Default::default();
             self.links = self.links.iter().map(|link| link.restarted(&self.options)).collect();
+            self.share_records();
         }
         match self.role {
             Role::Router => self.notices.push(Notice::Options),

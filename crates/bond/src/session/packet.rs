@@ -184,7 +184,6 @@ impl Session {
                 draft.record.carried.extend(copy.carried.clone());
                 draft.record.copied = true;
                 draft.asks = true;
-                link.counters.resent_bytes += copy.frame.len() as u64;
             }
             link.copies.pop(&mut self.pool);
         }

@@ -193,7 +193,7 @@ impl Session {
     fn handle_open(&mut self, id: FlowId, opening: Option<Opening>) {
         self.last_traffic = Some(self.now);
         let Some(opening) = opening else {
-            if self.is_new_peer_flow(id) {
+            if self.note_peer_flow(id) {
                 self.kill(id, ResetCode::VIOLATION);
             }
             return;
@@ -212,7 +212,7 @@ impl Session {
         if after > 0 {
             self.admit(id, FlowKind::Stream);
         } else {
-            self.is_new_peer_flow(id);
+            self.note_peer_flow(id);
         }
         self.edit(id, |flow, _| {
             // A later, harder reset overrides one that still waits for its data.

@@ -48,6 +48,13 @@ struct Anchor {
     queue: f64,
 }
 
+impl Anchor {
+    /// Seconds from its sending until a link of `rate` has served everything up to `sent_total`.
+    fn drains_in(&self, sent_total: u64, rate: f64) -> f64 {
+        self.queue + (sent_total - self.sent_total) as f64 / rate
+    }
+}
+
 /// What the queue has looked like, since the packet sent at the given time.
 #[derive(Clone, Copy, PartialEq)]
 enum Queue {
@@ -136,7 +143,7 @@ impl Taut {
     /// The queue that a packet sent now would meet, if the link serves `rate`.
     fn predicted_queue(&self, now: Time, sent_total: u64, rate: f64) -> f64 {
         self.anchor.map_or(0.0, |anchor| {
-            (anchor.queue + (sent_total - anchor.sent_total) as f64 / rate - now.seconds_since(anchor.sent_at)).max(0.0)
+            (anchor.drains_in(sent_total, rate) - now.seconds_since(anchor.sent_at)).max(0.0)
         })
     }
 
@@ -275,7 +282,7 @@ impl Controller for Taut {
         let elapsed = self.anchor.map_or(0.0, |anchor| acked.sent_at.seconds_since(anchor.sent_at));
         if let (Some(anchor), Queue::Standing(_)) = (self.anchor, self.queue) {
             // Whatever the delay shows now, the link ran dry if the sender paused for longer than the queue lasted.
-            let lasted = anchor.queue + (acked.sent_total - anchor.sent_total) as f64 / self.rate;
+            let lasted = anchor.drains_in(acked.sent_total, self.rate);
             if elapsed > lasted + self.packet_time() {
                 self.queue = Queue::Standing(acked.sent_at);
             }
@@ -378,7 +385,7 @@ impl Controller for Taut {
 
     fn hold_until(&self, sent_total: u64) -> Time {
         self.anchor.filter(|_| self.rivalry.is_none()).map_or(Time::ZERO, |anchor| {
-            let served = anchor.queue + (sent_total - anchor.sent_total) as f64 / self.sending_rate();
+            let served = anchor.drains_in(sent_total, self.sending_rate());
             anchor.sent_at.plus_seconds(served - self.target())
         })
     }

@@ -8,13 +8,13 @@ use crate::link::Rtt;
 const FIRST_GUESS: f64 = 125_000.0;
 
 #[derive(Default)]
-pub(super) struct Carried {
+pub(super) struct OverTcp {
     meter: Meter,
     rate: Option<f64>,
     measured: bool,
 }
 
-impl Controller for Carried {
+impl Controller for OverTcp {
     fn on_ack(&mut self, acked: &Acked, _: &[Sibling]) {
         let span = (2.0 * acked.rtt.smoothed).max(0.2);
         self.meter.add(acked, span);
