@@ -72,9 +72,20 @@ fn values(table: &Table, quantity: Quantity, options: &Options) -> Result<Vec<Op
         None => quantity.find(table, "column")?,
     };
     let Some(column) = column else { refuse!("set column to one of {}", table.names().join(", ")) };
+    scaled(table, column, quantity, ("unit", &options.unit), options)
+}
+
+/// A column in bits a second or in seconds. Its label gives its unit, unless the named option does.
+fn scaled(
+    table: &Table,
+    column: usize,
+    quantity: Quantity,
+    (option, unit): (&str, &Option<String>),
+    options: &Options,
+) -> Result<Vec<Option<f64>>, Error> {
     let name = &table.label(column);
-    let Some(unit) = quantity.unit_in(options.unit.as_ref().unwrap_or(name)) else {
-        refuse!("set unit to the unit of \"{name}\", such as {}", quantity.examples());
+    let Some(unit) = quantity.unit_in(unit.as_ref().unwrap_or(name)) else {
+        refuse!("set {option} to the unit of \"{name}\", such as {}", quantity.examples());
     };
     Ok(table.numbers(column, options.decimal)?.into_iter().map(|value| Some(value? * unit)).collect())
 }
@@ -112,11 +123,7 @@ fn lengths(table: &Table, options: &Options) -> Result<Vec<Option<f64>>, Error> 
     let Some(column) = Quantity::Length.find(table, "time_column")? else {
         refuse!("set time_column to one of {}, or step to the time that each row lasts", table.names().join(", "));
     };
-    let name = &table.label(column);
-    let Some(unit) = Quantity::Length.unit_in(options.time_unit.as_ref().unwrap_or(name)) else {
-        refuse!("set time_unit to the unit of \"{name}\", such as {}", Quantity::Length.examples());
-    };
-    Ok(table.numbers(column, options.decimal)?.into_iter().map(|length| Some(length? * unit)).collect())
+    scaled(table, column, Quantity::Length, ("time_unit", &options.time_unit), options)
 }
 
 /// Each row lasts until the next, or for the usual step if a gap follows.
