@@ -4,11 +4,11 @@ use std::io::IoSlice;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use bond::{FlowId, FlowKind, MAX_DATAGRAM, Peek, Session, Time};
+use bond::{FlowId, MAX_DATAGRAM, Peek, Session, Time};
 use rand::{RngCore, SeedableRng};
 
-use crate::Record;
-use crate::wire::Direction;
+use crate::traffic::LINE;
+use crate::{Direction, Record, Traffic};
 
 /// A prime, so that misplaced chunks do not line up.
 const PERIOD: usize = 262_139;
@@ -17,60 +17,9 @@ static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
     rand_chacha::ChaCha8Rng::seed_from_u64(0).fill_bytes(&mut period);
     period.repeat(2)
 });
-pub(crate) const LINE: u64 = 60;
 
 fn pattern(job: usize, offset: u64, len: usize) -> &'static [u8] {
     &PATTERN[((offset + 7919 * job as u64) % PERIOD as u64) as usize..][..len.min(PERIOD)]
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Traffic {
-    /// The router sends `up` bytes and half-closes; the hub then sends `down` bytes and closes.
-    Exchange { up: u64, down: u64 },
-    /// A 60-byte line from the router at each interval, on one stream, echoed by the hub.
-    Chat { every: Duration },
-    /// Datagrams of at least 8 bytes, one way.
-    Datagrams { direction: Direction, size: usize, every: Duration },
-}
-
-impl Traffic {
-    pub const ENDLESS: u64 = 1 << 50;
-
-    pub fn download(bytes: u64) -> Traffic {
-        Traffic::Exchange { up: 32, down: bytes }
-    }
-
-    pub fn upload(bytes: u64) -> Traffic {
-        Traffic::Exchange { up: bytes, down: 0 }
-    }
-
-    /// An endless transfer.
-    pub fn bulk(direction: Direction) -> Traffic {
-        match direction {
-            Direction::Down => Traffic::download(Traffic::ENDLESS),
-            Direction::Up => Traffic::upload(Traffic::ENDLESS),
-        }
-    }
-
-    pub(crate) fn kind(&self) -> FlowKind {
-        if matches!(self, Traffic::Datagrams { .. }) { FlowKind::Datagram } else { FlowKind::Stream }
-    }
-
-    pub(crate) fn interval(&self) -> Option<Duration> {
-        match *self {
-            Traffic::Exchange { .. } => None,
-            Traffic::Chat { every } | Traffic::Datagrams { every, .. } => Some(every),
-        }
-    }
-
-    /// The direction in which progress is recorded.
-    pub(crate) fn main_direction(&self) -> Direction {
-        match *self {
-            Traffic::Exchange { up, down } if up > down => Direction::Up,
-            Traffic::Datagrams { direction, .. } => direction,
-            _ => Direction::Down,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -114,7 +63,7 @@ impl App {
     }
 
     fn sent_at(&self, message: u64) -> Duration {
-        self.record.started + self.traffic.interval().unwrap_or_default() * message as u32
+        self.traffic.sent_at(self.record.started, message)
     }
 
     /// Which end sends messages on a schedule, and when it next does.

@@ -4,11 +4,12 @@ mod apps;
 pub mod flight;
 pub mod link_sets;
 mod record;
+mod traffic;
 pub mod trials;
 mod wire;
 mod world;
 
-pub use apps::Traffic;
 pub use record::Record;
+pub use traffic::Traffic;
 pub use wire::Direction;
 pub use world::{Job, Setup, Site, Wire, World};

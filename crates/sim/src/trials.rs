@@ -28,6 +28,18 @@ pub fn fetch_time(setup: Setup, links: &[Link], bytes: u64) -> Duration {
     world.finish(job, secs(600)).expect("the download did not finish")
 }
 
+/// How long each of a series of 20 kB downloads took; [`Duration::MAX`] for one still open `patience` after the series.
+pub fn fetch_times(world: &mut World, count: usize, every: Duration, patience: Duration) -> Vec<Duration> {
+    let fetch = |_| {
+        let job = world.start(Traffic::download(20_000));
+        world.run_for(every);
+        job
+    };
+    let jobs: Vec<_> = (0..count).map(fetch).collect();
+    world.run_for(patience);
+    jobs.iter().map(|&job| world.record(job).took().unwrap_or(Duration::MAX)).collect()
+}
+
 #[derive(Debug)]
 pub struct Loaded {
     /// Of 20 kB fetches, ten a second.
@@ -42,17 +54,11 @@ pub fn loaded(setup: Setup, links: &[Link], direction: Direction, flows: usize) 
     let loads: Vec<_> = (0..flows).map(|_| world.start(Traffic::bulk(direction))).collect();
     world.run_for(secs(8));
     let start = world.now();
-    let mut fetch = |_| {
-        let job = world.start(Traffic::download(20_000));
-        world.run_for(ms(100));
-        job
-    };
-    let fetches: Vec<_> = (0..120).map(&mut fetch).collect();
-    world.run_for(secs(4));
+    let fetches = fetch_times(&mut world, 120, ms(100), secs(4));
     let rates: Vec<_> = loads.iter().map(|&job| world.record(job).goodput(start..world.now())).collect();
     let sum: f64 = rates.iter().sum();
     Loaded {
-        p95: Record::quantile(fetches.iter().map(|&job| world.record(job).took().unwrap_or(Duration::MAX)), 0.95),
+        p95: Record::quantile(fetches, 0.95),
         used: sum / ceiling(links, direction),
         least: rates.into_iter().fold(f64::INFINITY, f64::min) / sum,
     }

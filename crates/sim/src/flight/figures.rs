@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use channel::flight::Schedule;
 
-use super::{CHAT, INSTRUMENT_EVERY};
-use crate::Record;
+use super::{CHAT, INSTRUMENT, INSTRUMENT_EVERY};
+use crate::{Record, Traffic};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Figures {
@@ -31,7 +31,7 @@ impl Figures {
     pub(super) fn new(schedule: &Schedule, chats: &[&Record], images: &[&Record], instrument: &Record) -> Figures {
         let answers = || chats.iter().flat_map(|chat| &chat.messages).map(|&(_, delay)| delay);
         let times: Vec<_> = images.iter().filter_map(|image| image.took()).collect();
-        let arrivals: Vec<_> = message_arrivals(instrument, INSTRUMENT_EVERY).map(|(_, arrived)| arrived).collect();
+        let arrivals: Vec<_> = message_arrivals(instrument, INSTRUMENT).map(|(_, arrived)| arrived).collect();
 
         // A connection is over by the time its successor starts.
         let ends = |records: &[&Record]| -> Vec<_> {
@@ -66,18 +66,17 @@ impl Figures {
 }
 
 /// When each message was sent, and when it arrived.
-fn message_arrivals(record: &Record, every: Duration) -> impl Iterator<Item = (Duration, Duration)> {
+fn message_arrivals(record: &Record, traffic: Traffic) -> impl Iterator<Item = (Duration, Duration)> {
     record.messages.iter().map(move |&(number, delay)| {
-        let sent = record.started + every * number as u32;
+        let sent = traffic.sent_at(record.started, number);
         (sent, sent + delay)
     })
 }
 
 /// The spans in which a line was unanswered and no answer came.
 fn chat_waits(chat: &Record, end: Duration) -> impl Iterator<Item = Range<Duration>> {
-    let every = CHAT.interval().unwrap_or_default();
-    let unanswered = (chat.started + every * chat.messages.len() as u32, end);
-    message_arrivals(chat, every)
+    let unanswered = (CHAT.sent_at(chat.started, chat.messages.len() as u64), end);
+    message_arrivals(chat, CHAT)
         .chain([unanswered])
         .scan(chat.started, |last, (sent, answered)| Some(sent.max(std::mem::replace(last, answered))..answered))
 }

@@ -12,7 +12,7 @@ use channel::flight::State;
 use super::System;
 use super::bundle::Bundle;
 use super::tcp::{HEADERS, Receiver, Sender};
-use crate::apps::LINE;
+use crate::traffic::LINE;
 use crate::{Direction, Record, Traffic};
 
 const UDP_HEADERS: usize = 28;
@@ -43,7 +43,7 @@ pub struct Multilink {
 
 impl Flow {
     fn sent_at(&self, message: u64) -> Duration {
-        self.record.started + self.traffic.interval().unwrap_or_default() * message as u32
+        self.traffic.sent_at(self.record.started, message)
     }
 
     fn next_message(&self) -> Option<Duration> {

@@ -6,7 +6,7 @@ use bond::{LinkSettings, Tier};
 use channel::Kind;
 use hawser_sim::flight::{JITTER, call};
 use hawser_sim::link_sets::{link, ms, secs};
-use hawser_sim::{Direction, Record, Setup, Traffic, World};
+use hawser_sim::{Direction, Record, Setup, Traffic, World, trials};
 
 use crate::{calls_worth, wire_bytes};
 
@@ -27,14 +27,7 @@ fn vessel(fast: channel::Link, calls: usize, tier: Tier) -> World {
 fn busy(mut world: World) -> (f64, [Duration; 3]) {
     let (load, chat) = (world.start(Traffic::bulk(Direction::Down)), world.start(Traffic::Chat { every: ms(100) }));
     let start = world.now();
-    let mut fetch = |_| {
-        let job = world.start(Traffic::download(20_000));
-        world.run_for(ms(200));
-        job
-    };
-    let fetches: Vec<_> = (0..75).map(&mut fetch).collect();
-    world.run_for(secs(1));
-    let slowest = Record::quantile(fetches.iter().map(|&job| world.record(job).took().unwrap_or(Duration::MAX)), 1.0);
+    let slowest = Record::quantile(trials::fetch_times(&mut world, 75, ms(200), secs(1)), 1.0);
     let (load, span) = (world.record(load), start..world.now());
     (load.goodput(span.clone()), [load.longest_stall(span), slowest, world.record(chat).delay(1.0)])
 }
