@@ -16,3 +16,6 @@ pub use channel::{Channel, Counters};
 pub use config::{BurstLoss, Config, Delay, Policer, Rate, Reorder, Shaper};
 pub use kinds::{Kind, Link};
 pub use series::{DelayTrace, RateTrace};
+
+/// What IPv4 and UDP add to a payload.
+pub const UDP_HEADERS: usize = 28;

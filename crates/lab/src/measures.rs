@@ -16,7 +16,6 @@ use crate::watch::{self, Machine, Watch};
 
 const DIRECTIONS: [&str; 2] = ["down", "up"];
 const TIMELINE_POINTS: u32 = 240;
-const IP_AND_UDP_HEADERS: f64 = 28.0;
 
 pub struct Recorder<'a> {
     case: &'a Case,
@@ -126,8 +125,7 @@ impl<'a> Recorder<'a> {
             self.set(name, "stall_max_ms", readings.longest_stall.max(last_stall).as_secs_f64() * 1e3);
         }
         if let Load::Stream(stream) = &workload.load {
-            let size = stream.size.map_or(1000.0, |size| size.0 as f64);
-            self.set(name, "ip_mbps", mbps(bytes * (1.0 + IP_AND_UDP_HEADERS / size), time));
+            self.set(name, "ip_mbps", mbps(bytes * (1.0 + channel::UDP_HEADERS as f64 / stream.size() as f64), time));
             self.datagrams(name, readings);
         } else if steady.is_none() {
             self.set(name, "completed", readings.completed as f64);

@@ -13,7 +13,6 @@ use netns::Namespace;
 use crate::emulator::{Emulator, End, Port};
 use crate::scenario::Link;
 use crate::scenario::events::{Event, State};
-use crate::sys;
 
 pub const LAN_DEVICE: &str = "lan0";
 pub const LAN_SUBNET: &str = "192.168.50.0/24";
@@ -118,8 +117,8 @@ impl Network {
     }
 
     fn plug(&self, link: usize, end: End, namespace: &Namespace, device: &str) -> Result<()> {
-        let tun = namespace.run(|| sys::open_tun(device))?.context("cannot make a TUN device; try `modprobe tun`")?;
-        self.emulator.attach(link, end, Some(Port::Tun(tun)));
+        let tun = namespace.run(|| host::tun::create(device))??;
+        self.emulator.attach(link, end, Some(Port::Tun(tun.into())));
         let mtu = self.links[link].down.mtu;
         namespace.ip(&format!("link set dev {device} mtu {mtu} txqueuelen {DEVICE_QUEUE} up"))?;
         Ok(())

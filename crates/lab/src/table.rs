@@ -39,7 +39,7 @@ pub fn rows(case: &Comparison) -> Vec<Vec<String>> {
         rows.push(row(case.label(&summary.system), &|name| summary.measures.get(name).map(cell)));
     }
     for first in &case.paper {
-        let label = format!("paper: {}", first.system);
+        let label = first.label();
         if rows.iter().all(|row: &Vec<_>| row[0] != label) {
             let find =
                 |name: &String| case.paper.iter().find(|other| other.system == first.system && other.measure == *name);
@@ -57,7 +57,7 @@ pub fn by_network(cases: &[Comparison], measure: &str) -> Vec<Vec<String>> {
             Some((summary.system.clone(), cell(summary.measures.get(measure)?) + star))
         });
         let theirs = case.paper.iter().filter(|found| found.measure == measure);
-        ours.chain(theirs.map(|found| (format!("paper: {}", found.system), figure(found.value)))).collect()
+        ours.chain(theirs.map(|found| (found.label(), figure(found.value)))).collect()
     };
     let mut heading = vec!["network".to_owned()];
     for (system, _) in cases.iter().flat_map(cells) {

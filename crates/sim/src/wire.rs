@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use bond::Path;
-use channel::Channel;
+use channel::{Channel, UDP_HEADERS};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -12,9 +12,6 @@ pub enum Direction {
     Up = 0,
     Down = 1,
 }
-
-/// IPv4 and UDP headers.
-const OVERHEAD: usize = 28;
 
 pub(crate) struct Packet {
     pub site: usize,
@@ -35,7 +32,7 @@ impl Cable {
     }
 
     pub fn send(&mut self, now: Duration, direction: Direction, packet: Packet) {
-        let size = packet.bytes.len() + OVERHEAD;
+        let size = packet.bytes.len() + UDP_HEADERS;
         self.channels[direction as usize].send(now, packet, size);
     }
 }

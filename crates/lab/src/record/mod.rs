@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use channel::UDP_HEADERS;
 use daemon::config::{Config, RouterConfig};
 use socket2::SockRef;
 
@@ -100,9 +101,7 @@ fn record(router: &RouterConfig, port_beside: impl Fn(u16) -> u16, options: &Opt
 }
 
 pub(crate) fn bind(address: SocketAddr) -> io::Result<UdpSocket> {
-    let socket = UdpSocket::bind(address)?;
-    socket.set_nonblocking(true)?;
-    SockRef::from(&socket).set_recv_buffer_size(1 << 20)?;
+    let socket = sys::bind_udp(address, 1 << 20)?;
     SockRef::from(&socket).set_send_buffer_size(1 << 20)?;
     // This first call only turns the stamps on.
     let _ = sys::receive_time(&socket);
@@ -131,7 +130,7 @@ pub(crate) fn measure(
     probe: Probe,
     go_on: impl Fn() -> bool,
 ) -> Result<(Duration, Vec<f64>)> {
-    let car_bits = (CAR_BYTES + if target.is_ipv4() { 28 } else { 48 }) as f64 * 8.0;
+    let car_bits = (CAR_BYTES + if target.is_ipv4() { UDP_HEADERS } else { UDP_HEADERS + 20 }) as f64 * 8.0;
     let count = ((probe.rate * USUAL_PERIOD / car_bits) as u16).clamp(5, MOST_CARS);
     let period = Duration::from_secs_f64(f64::from(count) * car_bits / probe.rate);
     ensure!(

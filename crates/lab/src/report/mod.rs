@@ -147,7 +147,7 @@ fn overview(cases: &[Comparison]) -> Result<Option<String>> {
             })
         });
         let theirs = case.paper.iter().filter(|figure| figure.measure == *measure).map(|figure| Bar {
-            label: format!("paper: {}", figure.system),
+            label: figure.label(),
             value: figure.value,
             range: (figure.value, figure.value),
             series: None,

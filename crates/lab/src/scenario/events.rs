@@ -24,6 +24,12 @@ pub struct Event {
     pub loss: Option<Share>,
 }
 
+impl Event {
+    fn change(at: Duration, link: &Link, state: State) -> Self {
+        Self { at: Time(at), link: link.name.clone(), state: Some(state), ..Self::default() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
@@ -44,7 +50,7 @@ pub fn flight(links: &[Link], duration: Duration, seed: u64) -> Result<Vec<Event
             flight::State::Gone => State::Gone,
             flight::State::Up => State::Up,
         };
-        Event { at: Time(change.at), link: links[change.link].name.clone(), state: Some(state), ..Event::default() }
+        Event::change(change.at, &links[change.link], state)
     };
     Ok(Schedule::draw(seed).busiest(duration).changes.into_iter().map(event).collect())
 }
@@ -66,9 +72,7 @@ impl Failures {
         for link in links {
             let mut random = ChaCha8Rng::seed_from_u64(seed);
             random.set_stream(link.seed);
-            let mut add = |at, state| {
-                events.push(Event { at: Time(at), link: link.name.clone(), state: Some(state), ..Event::default() });
-            };
+            let mut add = |at, state| events.push(Event::change(at, link, state));
             let mut time = exponential(&mut random, self.mean_up.0);
             while time < duration {
                 let down = exponential(&mut random, self.mean_down.0);

@@ -96,6 +96,13 @@ pub struct PaperFigure {
     pub value: f64,
 }
 
+impl PaperFigure {
+    /// Its system's name in tables and plots.
+    pub fn label(&self) -> String {
+        format!("paper: {}", self.system)
+    }
+}
+
 /// Which part of a scenario to run, and what to change in it.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {

@@ -105,8 +105,15 @@ pub struct Stream {
     pub direction: Direction,
     pub rate: Option<Rate>,
     pub every: Option<Time>,
-    pub size: Option<Size>,
+    size: Option<Size>,
     pub port: Option<NonZeroU16>,
+}
+
+impl Stream {
+    /// Each datagram's payload, in bytes.
+    pub fn size(&self) -> u64 {
+        self.size.map_or(1000, |size| size.0)
+    }
 }
 
 /// Many short and on/off flows, which arrive whether or not earlier ones have finished.

@@ -38,6 +38,8 @@ use crate::systems::Running;
 const EXCHANGE: SocketAddrV4 = SocketAddrV4::new(ORIGIN, 5001);
 /// How long an application waits after a failure.
 const RETRY: Duration = Duration::from_millis(200);
+/// Room in a UDP socket for what arrives while its thread serves other workloads.
+const UDP_BUFFER: usize = 4 << 20;
 
 type Job = Pin<Box<dyn Future<Output = ()> + Send>>;
 

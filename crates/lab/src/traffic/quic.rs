@@ -10,9 +10,10 @@ use quinn::rustls::pki_types::PrivatePkcs8KeyDer;
 use quinn::{ClientConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt};
 
 use super::exchange::{ENDLESS, Request};
-use super::{Client, Job, Site, origin};
+use super::{Client, Job, Site, UDP_BUFFER, origin};
 use crate::network::ORIGIN;
 use crate::scenario::workload::Quic;
+use crate::sys::bind_udp;
 
 const NAME: &str = "origin.example";
 /// Large enough that the links, and not flow control, set the rate.
@@ -32,7 +33,7 @@ pub fn prepare(quic: &Quic, client: Client, site: &Site) -> Result<Job> {
     client_config.transport_config(transport);
 
     let target = SocketAddr::from((ORIGIN, 8443 + client.index));
-    let socket = site.network.origin.run(|| UdpSocket::bind(target))??;
+    let socket = site.network.origin.run(|| bind_udp(target, UDP_BUFFER))??;
     site.origin.spawn(async move {
         let endpoint = endpoint(socket, Some(server_config))?;
         while let Some(incoming) = endpoint.accept().await {
@@ -48,7 +49,7 @@ pub fn prepare(quic: &Quic, client: Client, site: &Site) -> Result<Job> {
     Ok(Box::pin(async move {
         let mut transfer = client.meter.begin();
         let outcome = async {
-            let endpoint = endpoint(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?, None)?;
+            let endpoint = endpoint(bind_udp((Ipv4Addr::UNSPECIFIED, 0), UDP_BUFFER)?, None)?;
             let connection = endpoint.connect_with(client_config, target, NAME).map_err(io::Error::other)?.await?;
             let (send, receive) = connection.open_bi().await?;
             request.exchange(&mut tokio::io::join(receive, send), |bytes| transfer.arrived(bytes)).await
@@ -59,6 +60,5 @@ pub fn prepare(quic: &Quic, client: Client, site: &Site) -> Result<Job> {
 }
 
 fn endpoint(socket: UdpSocket, server: Option<ServerConfig>) -> io::Result<Endpoint> {
-    socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
     Endpoint::new(EndpointConfig::default(), server, socket, Arc::new(TokioRuntime))
 }

@@ -12,9 +12,10 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::exchange::{corrupt, payload};
 use super::meter::Meter;
-use super::{Client, Job, Site};
+use super::{Client, Job, Site, UDP_BUFFER};
 use crate::network::ORIGIN;
 use crate::scenario::workload::{Direction, Stream};
+use crate::sys::bind_udp;
 
 /// A datagram's number and the time that it was sent.
 const STAMP: usize = 12;
@@ -22,7 +23,7 @@ const STAMP: usize = 12;
 const MOST_DATAGRAMS: f64 = 50e6;
 
 pub fn prepare(stream: &Stream, client: Client, site: &Site) -> Result<Job> {
-    let size = stream.size.map_or(1000, |size| size.0 as usize);
+    let size = stream.size() as usize;
     ensure!((STAMP..=65_507).contains(&size), "size must be from {STAMP} to 65,507 bytes");
     let spacing = match (stream.rate, stream.every) {
         (Some(rate), None) if rate.0 > 0.0 => Duration::from_secs_f64(size as f64 * 8.0 / rate.0),
@@ -32,8 +33,12 @@ pub fn prepare(stream: &Stream, client: Client, site: &Site) -> Result<Job> {
     let end = site.case.duration;
     ensure!(end.div_duration_f64(spacing) <= MOST_DATAGRAMS, "it would send more than {MOST_DATAGRAMS} datagrams");
     let target = SocketAddrV4::new(ORIGIN, stream.port.map_or(7000 + client.index, u16::from));
-    let far = site.network.origin.run(|| bind(target))?.with_context(|| format!("cannot listen on {target}"))?;
-    let near = site.running.client.run(|| bind(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0)))??;
+    let far = site
+        .network
+        .origin
+        .run(|| bind_udp(target, UDP_BUFFER))?
+        .with_context(|| format!("cannot listen on {target}"))?;
+    let near = site.running.client.run(|| bind_udp((Ipv4Addr::UNSPECIFIED, 0), UDP_BUFFER))??;
     let (direction, meter) = (stream.direction, client.meter.clone());
     let run = async move {
         let (near, far) = (Arc::new(UdpSocket::from_std(near)?), Arc::new(UdpSocket::from_std(far)?));
@@ -62,13 +67,6 @@ pub fn prepare(stream: &Stream, client: Client, site: &Site) -> Result<Job> {
         Ok(())
     };
     Ok(client.reporting(run))
-}
-
-fn bind(address: SocketAddrV4) -> io::Result<std::net::UdpSocket> {
-    let socket = std::net::UdpSocket::bind(address)?;
-    socket.set_nonblocking(true)?;
-    socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
-    Ok(socket)
 }
 
 /// Tells the origin where to send, and keeps the mappings on the way alive.

@@ -6,8 +6,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bond::ResetCode;
-use channel::Link;
 use channel::flight::State;
+use channel::{Link, UDP_HEADERS};
 
 use super::System;
 use super::bundle::Bundle;
@@ -15,7 +15,6 @@ use super::tcp::{HEADERS, Receiver, Sender};
 use crate::traffic::LINE;
 use crate::{Direction, Record, Traffic};
 
-const UDP_HEADERS: usize = 28;
 const UP: usize = Direction::Up as usize;
 const DOWN: usize = Direction::Down as usize;
 /// Each direction, with its opposite.
