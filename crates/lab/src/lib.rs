@@ -5,10 +5,12 @@
 
 pub mod demo;
 mod emulator;
+mod files;
 pub mod flight;
 mod interrupt;
 mod measures;
 mod network;
+mod procfs;
 mod program;
 pub mod record;
 pub mod report;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::emulator::{Timing, Totals};
 use crate::network::Network;
+use crate::procfs::{self, Machine};
 use crate::results::{Run, Timeline};
 use crate::scenario::events::State;
 use crate::scenario::system::Kind;
@@ -12,7 +13,7 @@ use crate::scenario::{Case, Link, System};
 use crate::stats::{mean, percentiles};
 use crate::systems::Running;
 use crate::traffic::meter::{BIN, Readings};
-use crate::watch::{self, Machine, Watch};
+use crate::watch::{self, Watch};
 
 const DIRECTIONS: [&str; 2] = ["down", "up"];
 const TIMELINE_POINTS: u32 = 240;
@@ -235,7 +236,7 @@ impl<'a> Recorder<'a> {
             self.distribution("transport", "out_of_order", "kb", &waiting);
             return;
         }
-        let counters = watch::kernel_counters(network);
+        let counters = procfs::kernel_counters(&network.namespaces());
         let count = |name: &str| counters.get(name).copied().unwrap_or(0.0);
         let resent = count("Tcp:RetransSegs") + count("MPTcpExt:MPTCPRetrans");
         self.set(

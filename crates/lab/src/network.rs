@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use netns::Namespace;
 
 use crate::emulator::{Emulator, End, Port};
+use crate::procfs;
 use crate::scenario::Link;
 use crate::scenario::events::{Event, State};
 
@@ -84,6 +85,10 @@ impl Network {
             network.add_device(index)?;
         }
         Ok(network)
+    }
+
+    pub fn namespaces(&self) -> [&Namespace; 4] {
+        [&self.lan, &self.router, &self.hub, &self.origin]
     }
 
     /// The words that set a route's congestion control. Unlike the sysctl, they work for any loaded algorithm.
@@ -180,7 +185,7 @@ impl Network {
     /// Packets that the kernel dropped because the emulator had not read them in time.
     pub fn overruns(&self) -> u64 {
         let dropped = |namespace: &Namespace, is_link: &dyn Fn(&str) -> bool| -> u64 {
-            let table = crate::watch::proc_net(namespace, "dev");
+            let table = procfs::net(namespace, "dev");
             let rows = table.lines().filter_map(|line| line.split_once(':')).filter(|row| is_link(row.0.trim()));
             rows.filter_map(|row| row.1.split_whitespace().nth(11)?.parse::<u64>().ok()).sum()
         };

@@ -1,17 +1,15 @@
 //! What the lab found, as it is stored in JSON and CSV.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::files::read_text;
 use crate::scenario::workload::Load;
-use crate::scenario::{Case, Link, PaperFigure, System, read_text};
-use crate::stats;
+use crate::scenario::{Case, Link, PaperFigure, System};
+use crate::{procfs, stats};
 
 const VERSION: u64 = 1;
 
@@ -210,7 +208,7 @@ impl Results {
             version: VERSION,
             title: title.to_owned(),
             command: format!("hawser {}", Vec::from_iter(words).join(" ")),
-            machine: describe_machine(),
+            machine: procfs::describe_machine(),
             complete: false,
             cases: cases.iter().map(Comparison::new).collect(),
         }
@@ -250,37 +248,4 @@ impl Results {
         }
         Ok(writer.into_inner()?)
     }
-}
-
-/// Finds a mistaken output path before a long measurement rather than after it.
-pub(crate) fn ensure_writable(path: &Path) -> Result<()> {
-    ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
-    if !path.exists() {
-        let folder = path.parent().unwrap_or(Path::new("."));
-        tempfile::NamedTempFile::new_in(folder).with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    Ok(())
-}
-
-/// Replaces a file in one step, so that an interruption leaves the old contents or the new.
-pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
-    let write = || {
-        if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) || path.is_symlink() {
-            return fs::write(path, contents);
-        }
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let mut file = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        file.write_all(contents)?;
-        file.persist(path).map(drop).map_err(|error| error.error)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn describe_machine() -> String {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let processors = read("/proc/cpuinfo");
-    let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-    let model = model.map_or(std::env::consts::ARCH, |model| model.1.trim());
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    format!("{cores} cores of {model}, Linux {}", read("/proc/sys/kernel/osrelease").trim())
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::results::{Results, Run, ensure_writable, write_file};
+use crate::files::{ensure_writable, write_file};
+use crate::results::{Results, Run};
 use crate::scenario::Case;
 use crate::{interrupt, lock, network, sys, systems, table, trial};
 

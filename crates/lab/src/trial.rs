@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 
 use crate::measures::Recorder;
 use crate::network::Network;
+use crate::procfs::Machine;
 use crate::results::Run;
 use crate::scenario::{Case, System};
 use crate::traffic::Traffic;
-use crate::watch::{Machine, Watch};
+use crate::watch::Watch;
 use crate::{interrupt, systems};
 
 const LINK_SAMPLES: Duration = Duration::from_millis(50);

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::results::{Comparison, Results, Run, write_file};
+use crate::files::write_file;
+use crate::results::{Comparison, Results, Run};
 use crate::table;
 use plots::{Bar, Line, Lines};
 

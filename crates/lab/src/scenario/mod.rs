@@ -2,13 +2,13 @@
 
 pub(crate) mod events;
 mod link;
+mod plan;
 pub mod quantity;
 mod suites;
 pub(crate) mod system;
+mod trace;
 pub(crate) mod workload;
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -16,75 +16,18 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use events::{Event, Failures};
+use crate::files::read_text;
+use events::Event;
+pub use link::Link;
 use link::LinkSpec;
-pub use link::{Link, TraceSpec};
+use plan::Plan;
 use quantity::Time;
 pub use suites::SUITES;
 pub use system::System;
+pub use trace::TraceSpec;
 use workload::{Load, Workload};
 
-const VERSION: i64 = 1;
 const MAX_LINKS: usize = 32;
-
-/// The top of a file, one of its experiments, or the `quick` part of either. The inner inherits from the outer.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Plan {
-    version: Option<i64>,
-    title: Option<String>,
-    #[serde(default)]
-    networks: BTreeMap<String, Vec<LinkSpec>>,
-    #[serde(default)]
-    experiment: Vec<Plan>,
-
-    name: Option<String>,
-    note: Option<String>,
-    #[serde(default)]
-    paper: Vec<PaperFigure>,
-    quick: Option<Box<Plan>>,
-    skip: Option<bool>,
-
-    link: Option<Vec<LinkSpec>>,
-    on: Option<Vec<String>>,
-    systems: Option<Vec<System>>,
-    workload: Option<Vec<Workload>>,
-    event: Option<Vec<Event>>,
-    failures: Option<Failures>,
-    flight: Option<bool>,
-    duration: Option<Time>,
-    warmup: Option<Time>,
-    repeats: Option<NonZeroU16>,
-    seed: Option<u32>,
-    router: Option<toml::Table>,
-    hub: Option<toml::Table>,
-    show: Option<Vec<String>>,
-}
-
-impl Plan {
-    fn over(self, outer: &Self) -> Self {
-        let outer = outer.clone();
-        let has_links = self.link.is_some() || self.on.is_some();
-        Self {
-            link: if has_links { self.link } else { outer.link },
-            on: if has_links { self.on } else { outer.on },
-            skip: self.skip.or(outer.skip),
-            systems: self.systems.or(outer.systems),
-            workload: self.workload.or(outer.workload),
-            event: self.event.or(outer.event),
-            failures: self.failures.or(outer.failures),
-            flight: self.flight.or(outer.flight),
-            duration: self.duration.or(outer.duration),
-            warmup: self.warmup.or(outer.warmup),
-            repeats: self.repeats.or(outer.repeats),
-            seed: self.seed.or(outer.seed),
-            router: self.router.or(outer.router),
-            hub: self.hub.or(outer.hub),
-            show: self.show.or(outer.show),
-            ..self
-        }
-    }
-}
 
 /// What a publication reports for the same experiment.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -157,21 +100,7 @@ impl Scenario {
     }
 
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
-        // The version is read first, so that a newer file is not blamed for its newer keys.
-        match text.parse::<toml::Table>()?.get("version") {
-            Some(toml::Value::Integer(VERSION)) => {}
-            Some(other) => bail!("this scenario has version {other}, and this Hawser reads version {VERSION}"),
-            None => bail!("a scenario begins with `version = {VERSION}`"),
-        }
-        let plan: Plan = toml::from_str(text)?;
-        let quick = plan.experiment.iter().chain([&plan]).filter_map(|plan| plan.quick.as_deref());
-        for inner in plan.experiment.iter().chain(quick) {
-            let nested = inner.version.is_some() || inner.title.is_some() || !inner.networks.is_empty();
-            ensure!(
-                !nested && inner.experiment.is_empty(),
-                "version, title, networks and experiment belong at the top"
-            );
-        }
+        let plan = Plan::parse(text)?;
         let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Ok(Self { name, plan, folder: path.parent().unwrap_or(Path::new("")).to_owned() })
     }
@@ -310,9 +239,4 @@ fn ensure_known<'a>(names: impl IntoIterator<Item = &'a String>, known: &[String
         Some(name) => bail!("there is no {what} \"{name}\", only {}", known.join(", ")),
         None => Ok(()),
     }
-}
-
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
 }

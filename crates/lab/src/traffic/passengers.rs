@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::exchange::Request;
 use super::{Client, Job, Site};
-use crate::scenario::read_text;
+use crate::files::read_text;
 use crate::scenario::workload::Passengers;
 use crate::stats::{exponential, normal};
 use crate::sys;
