@@ -132,7 +132,10 @@ impl<'a> Recorder<'a> {
             self.set(name, "completed", readings.completed as f64);
             self.set(name, "unfinished", readings.started.saturating_sub(readings.completed + readings.failed) as f64);
             self.set(name, "per_second", readings.completed as f64 / time.as_secs_f64());
-            self.distribution(name, "time", "ms", &readings.times);
+            // With no transfer complete, the times say only how long the run was.
+            if readings.completed > 0 {
+                self.distribution(name, "time", "ms", &readings.times);
+            }
             self.distribution(name, "flow", "mbps", &readings.rates);
         }
     }
@@ -263,5 +266,31 @@ impl<'a> Recorder<'a> {
             (overruns > 0).then(|| format!("the emulator missed {overruns} packets")),
         ];
         self.run.behind = behind.into_iter().flatten().collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::results::Comparison;
+    use crate::scenario::{Scenario, Selection};
+
+    #[test]
+    fn a_run_that_completes_nothing_has_no_time_and_is_not_the_best_link() {
+        let text = "version = 1\nsystems = ['bond', 'tcp link=each']\nlink = [{ type = 'lte' }, { type = 'geo' }]
+                    workload = [{ kind = 'fetch', size = '1 MB' }]";
+        let case = &Scenario::parse(text, Path::new("test")).unwrap().cases(&Selection::default()).unwrap()[0];
+        let mut comparison = Comparison::new(case);
+        for (system, (completed, time)) in case.systems.iter().zip([(1, 500.0), (1, 1000.0), (0, 700.0)]) {
+            let mut readings = Readings::default();
+            (readings.started, readings.completed, readings.times) = (1, completed, vec![time]);
+            let mut recorder = Recorder::new(case, system, 0, case.duration);
+            recorder.workload(&case.workloads[0], &readings, &Watch::default());
+            comparison.add(case, recorder.finish());
+        }
+        assert_eq!(comparison.mean("tcp link=wan1", "fetch.time_mean_ms"), None);
+        assert_eq!(comparison.mean("bond", "fetch.of_best_link"), Some(2.0));
     }
 }

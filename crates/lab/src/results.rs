@@ -159,17 +159,20 @@ impl Comparison {
 
     /// Compares a system with itself on each link alone, or else with plain TCP on each.
     fn against_single_links(&self, case: &Case, system: &System) -> Vec<(String, f64)> {
-        let alone_as = |family: &str, measure: &str| -> Option<Vec<f64>> {
-            let on = |name: &str| {
-                case.systems.iter().find(|other| other.option("link") == Some(name) && other.family() == family)
-            };
-            case.links.iter().map(|link| self.mean(&on(&link.name)?.to_string(), measure)).collect()
-        };
         let mut derived = Vec::new();
         for workload in case.workloads.iter().filter(|workload| !matches!(workload.load, Load::Competitor(_))) {
             let (name, (measures, more_is_better)) = (workload.name(), headlines(&workload.load));
             let measure = format!("{name}.{}", measures[0]);
-            let alone = alone_as(&system.family(), &measure).or_else(|| alone_as("tcp", &measure));
+            let alone_on = |link: &Link, family: &str| {
+                let is_it = |other: &&System| other.option("link") == Some(&link.name) && other.family() == family;
+                let single = case.systems.iter().find(is_it)?.to_string();
+                // A link that completed nothing has no time, and must not hide the best link's.
+                let never = !more_is_better && self.mean(&single, &format!("{name}.completed")) == Some(0.0);
+                if never { Some(f64::INFINITY) } else { self.mean(&single, &measure) }
+            };
+            let alone_as =
+                |family: &str| case.links.iter().map(|link| alone_on(link, family)).collect::<Option<Vec<_>>>();
+            let alone = alone_as(&system.family()).or_else(|| alone_as("tcp"));
             let (Some(together), Some(alone)) = (self.mean(&system.to_string(), &measure), alone) else { continue };
             let ratios = alone.iter().map(|alone| if more_is_better { together / alone } else { alone / together });
             derived.push((format!("{name}.of_best_link"), ratios.fold(f64::INFINITY, f64::min)));
