@@ -83,7 +83,9 @@ impl Link {
             let varies = if matches!(config.rate, channel::Rate::Trace(_)) { " (mean)" } else { "" };
             format!("{}{varies}", crate::table::figure(config.rate.mean() / 1e6))
         };
-        let loss = if self.down.loss > 0.0 { format!(", {}% loss", self.down.loss * 100.0) } else { String::new() };
+        // Unrounded, 7% would show as 7.000000000000001%.
+        let percent = (self.down.loss * 1e8).round() / 1e6;
+        let loss = if percent > 0.0 { format!(", {percent}% loss") } else { String::new() };
         let round_trip = self.round_trip().as_millis();
         format!("{}: {} down, {} up Mbit/s, {round_trip} ms{loss}", self.name, rate(&self.down), rate(&self.up))
     }
