@@ -74,6 +74,11 @@ pub fn read(mut stream: Stream, mut visit: impl FnMut(Item<'_>, &[u8]) -> Result
     Ok(Some(format!("{} {problem} after {}; the results cover those", stream.name, counted(packets, "packet"))))
 }
 
+/// Like [`read`], for callers that want only the packets.
+pub fn read_packets(stream: Stream, mut visit: impl FnMut(Packet<'_>) -> Result<()>) -> Result<Option<String>> {
+    read(stream, |item, _| if let Item::Packet(packet) = item { visit(packet) } else { Ok(()) })
+}
+
 enum Stop {
     Incomplete,
     Damaged,

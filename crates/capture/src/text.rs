@@ -56,7 +56,7 @@ impl<'a> Table<'a> {
 }
 
 /// Three significant digits with a decimal prefix: `1.25 MB`.
-pub fn scaled(mut value: f64, unit: &str) -> String {
+fn scaled(mut value: f64, unit: &str) -> String {
     let mut prefix = "";
     for larger in ["k", "M", "G", "T"] {
         if value.abs() >= 999.5 {
@@ -108,6 +108,10 @@ pub fn percent(fraction: f64) -> String {
 
 pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+pub fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
 }
 
 /// `1 packet`, `2 packets`.

@@ -8,11 +8,12 @@ use serde::Serialize;
 use tempfile::SpooledTempFile;
 
 use super::Connection;
-use super::connection::{LiveConnection, Sample};
+use super::connection::LiveConnection;
+use super::sample::Sample;
 use super::segment::{Segment, Skipped};
 use super::tracker::{ConnectionId, MAX_OPEN_SUBFLOWS, Tracker};
-use crate::pcap::{self, Item, Packet};
-use crate::text::counted;
+use crate::pcap::{self, Packet};
+use crate::text::{counted, joined};
 use crate::{Error, Input, Result};
 
 /// Reports beyond this size go to a temporary file, which leaves about 32 bytes in memory for each connection.
@@ -53,8 +54,7 @@ impl Analysis {
             Self { totals: Totals::default(), warnings: Vec::new(), reports, index: Vec::new(), owners: Vec::new() };
         let mut tracker = Tracker::default();
         let mut unknown_link_types = BTreeSet::new();
-        let ending = pcap::read(input.open()?, |item, _| {
-            let Item::Packet(packet) = item else { return Ok(()) };
+        let ending = pcap::read_packets(input.open()?, |packet| {
             let totals = &mut analysis.totals;
             totals.packets += 1;
             match Segment::decode(&packet) {
@@ -76,7 +76,7 @@ impl Analysis {
             }
             tracker.sweep().into_iter().try_for_each(|(id, connection)| analysis.store(id, *connection))
         })?;
-        let link_types = unknown_link_types.iter().map(u16::to_string).collect::<Vec<_>>().join(", ");
+        let link_types = joined(unknown_link_types, ", ");
         if !link_types.is_empty() && analysis.totals.packets_of_unknown_link_type == analysis.totals.packets {
             let problem = format!("has link type {link_types}, not Ethernet, Linux cooked, raw IP, loopback or PPP");
             return Err(Error::Unusable { name: input.name(), problem });

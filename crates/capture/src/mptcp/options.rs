@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use serde::{Deserialize, Serialize};
+use super::Signal;
 
 const END: u8 = 0;
 const NO_OPERATION: u8 = 1;
@@ -66,19 +66,6 @@ pub struct Mapping {
     /// Counts DATA_FIN as one byte. Zero is the infinite mapping, which announces fallback.
     pub length: u16,
     pub data_fin: bool,
-}
-
-/// Something that one end told the other about the connection.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Signal {
-    Join { address_id: u8, backup: bool },
-    AddAddress { address_id: u8, address: IpAddr, port: Option<u16>, echo: bool },
-    RemoveAddress { address_ids: Vec<u8> },
-    Priority { backup: bool },
-    Fail {},
-    FastClose {},
-    Reset { reason: u8, transient: bool },
 }
 
 impl Options {

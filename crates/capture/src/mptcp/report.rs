@@ -2,66 +2,12 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
-use super::Signal;
+use super::{Side, Sides, Signal};
 use crate::time::Span;
 use crate::{Summary, Time};
-
-/// One end of a connection. The origin is the end that opened it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Side {
-    Origin,
-    Remote,
-}
-
-impl Side {
-    pub const BOTH: [Self; 2] = [Self::Origin, Self::Remote];
-
-    pub fn other(self) -> Self {
-        if self == Self::Origin { Self::Remote } else { Self::Origin }
-    }
-}
-
-impl fmt::Display for Side {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Origin { "origin" } else { "remote" })
-    }
-}
-
-/// A value for each end, or for what each end sends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Sides<T> {
-    pub origin: T,
-    pub remote: T,
-}
-
-impl<T> Sides<T> {
-    pub(crate) fn from_fn(mut value: impl FnMut(Side) -> T) -> Self {
-        Self { origin: value(Side::Origin), remote: value(Side::Remote) }
-    }
-
-    pub(crate) fn swap(&mut self) {
-        std::mem::swap(&mut self.origin, &mut self.remote);
-    }
-}
-
-impl<T> Index<Side> for Sides<T> {
-    type Output = T;
-
-    fn index(&self, side: Side) -> &T {
-        if side == Side::Origin { &self.origin } else { &self.remote }
-    }
-}
-
-impl<T> IndexMut<Side> for Sides<T> {
-    fn index_mut(&mut self, side: Side) -> &mut T {
-        if side == Side::Origin { &mut self.origin } else { &mut self.remote }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Connection {
@@ -270,50 +216,5 @@ impl fmt::Display for SubflowKind {
             Self::MpJoin => "MP_JOIN",
             Self::Unknown => "unknown",
         })
-    }
-}
-
-impl Signal {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Join { .. } => "MP_JOIN",
-            Self::AddAddress { .. } => "ADD_ADDR",
-            Self::RemoveAddress { .. } => "REMOVE_ADDR",
-            Self::Priority { .. } => "MP_PRIO",
-            Self::Fail {} => "MP_FAIL",
-            Self::FastClose {} => "MP_FASTCLOSE",
-            Self::Reset { .. } => "MP_TCPRST",
-        }
-    }
-}
-
-impl fmt::Display for Signal {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // RFC 8684, section 3.6.
-        const RESET_REASONS: [&str; 7] = [
-            "unspecified",
-            "MPTCP error",
-            "lack of resources",
-            "administratively prohibited",
-            "too much outstanding data",
-            "unacceptable performance",
-            "middlebox interference",
-        ];
-        let when = |condition: &bool, text| if *condition { text } else { "" };
-        f.write_str(self.name())?;
-        match self {
-            Self::Join { address_id, backup } => write!(f, " from address {address_id}{}", when(backup, ", backup")),
-            Self::AddAddress { address_id, address, port, echo } => {
-                let address = port.map_or(address.to_string(), |port| SocketAddr::new(*address, port).to_string());
-                write!(f, " {address_id} = {address}{}", when(echo, " (echo)"))
-            }
-            Self::RemoveAddress { address_ids } => address_ids.iter().try_for_each(|id| write!(f, " {id}")),
-            Self::Priority { backup } => f.write_str(if *backup { " backup" } else { " regular" }),
-            Self::Reset { reason, transient } => {
-                let reason = RESET_REASONS.get(usize::from(*reason)).unwrap_or(&"unknown reason");
-                write!(f, " {reason}{}", when(transient, ", transient"))
-            }
-            Self::Fail {} | Self::FastClose {} => Ok(()),
-        }
     }
 }

@@ -6,7 +6,7 @@ use etherparse::IpNumber;
 
 use super::options::Options;
 use crate::packet::{Carried, split_ppp, unwrap_ip, unwrap_link};
-use crate::pcap::{self, Item, Packet};
+use crate::pcap::{self, Packet};
 use crate::{Input, Time};
 
 const FIXED_HEADER_BYTES: usize = 20;
@@ -15,10 +15,8 @@ const MAX_PAYLOAD_BYTES: usize = 1 << 24;
 
 /// Calls `visit` with every TCP segment, multipath or not. Returns a warning if the file does not end cleanly.
 pub fn read_segments(input: &Input, mut visit: impl FnMut(&Segment)) -> crate::Result<Option<String>> {
-    pcap::read(input.open()?, |item, _| {
-        if let Item::Packet(packet) = item {
-            Segment::decode(&packet).iter().for_each(&mut visit);
-        }
+    pcap::read_packets(input.open()?, |packet| {
+        Segment::decode(&packet).iter().for_each(&mut visit);
         Ok(())
     })
 }

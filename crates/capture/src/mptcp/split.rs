@@ -12,7 +12,7 @@ use super::analysis::Owner;
 use crate::input::Kind;
 use crate::output::{Guard, unwritable};
 use crate::pcap::{self, Item};
-use crate::text::Table;
+use crate::text::{Table, joined};
 use crate::{Error, Input, Report, Result};
 
 const MAX_OPEN_FILES: usize = 128;
@@ -186,7 +186,7 @@ impl Report for Split {
         }
         let mut table = Table::new(out, &["Connection", ">Packets", "File"]);
         for file in &self.files {
-            let numbers = file.connections.iter().map(usize::to_string).collect::<Vec<_>>().join(", ");
+            let numbers = joined(&file.connections, ", ");
             let label = if numbers.is_empty() { "other TCP" } else { &numbers };
             table.row(&[&label, &file.packets, &file.path.display()])?;
         }

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
-use super::connection::{LiveConnection, LiveSubflow, Sample};
+use super::connection::LiveConnection;
 use super::options::Join;
+use super::sample::Sample;
 use super::segment::Segment;
+use super::subflow::LiveSubflow;
 use super::{Side, Sides};
 
 /// With more subflows open at once than this, the connections idle longest are reported as they stand.

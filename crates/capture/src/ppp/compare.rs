@@ -1,23 +1,19 @@
 //! Comparing the records made at the two ends of a link.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::align::align;
+use super::clock::Clock;
 use super::frame::Way;
-use super::log::{Entry, Log};
+use super::log::Log;
+use super::pairing::Pairing;
 use super::uptime::Period;
 use crate::summary::quantile;
 use crate::text::{self, Table, counted, or_dash};
 use crate::time::Span;
 use crate::{Error, Input, Report, Result, Time};
 
-/// The clocks are compared afresh this often, to follow drift.
-const WINDOW_SECONDS: i64 = 600;
-/// A window whose quickest round trip is this much slower than the best had a queue throughout, and is not used.
-const QUEUE_SECONDS: f64 = 0.25;
 const LOSSES_SHOWN: usize = 20;
 
 /// All times are by the first end's clock.
@@ -85,22 +81,21 @@ pub fn compare(first: &Input, second: &Input, offset: Option<f64>) -> Result<Com
     let (forward, backward) = Pairing::both_ways(&first, &second)?;
     let mut warnings = [first.warnings.as_slice(), &second.warnings].concat();
     let clock = match offset {
-        Some(offset) => Clock(vec![(Time::default(), offset)]),
+        Some(offset) => Clock::fixed(offset),
         None => Clock::estimate(&forward, &backward).unwrap_or_else(|| {
             warnings.push("frames crossed in one direction only, so the clocks are assumed to agree".to_owned());
-            Clock(vec![(Time::default(), 0.0)])
+            Clock::fixed(0.0)
         }),
     };
     let (as_is, corrected) = (|time| time, |time| clock.correct(time));
-    let ends = [End::new(&first, as_is), End::new(&second, corrected)];
-    let both_up_seconds = overlap(&ends[0].periods, &ends[1].periods);
-    let [first, second] = ends;
+    let (first, second) = (End::new(&first, as_is), End::new(&second, corrected));
+    let both_up_seconds = overlap(&first.periods, &second.periods);
     Ok(Comparison {
-        clock_offset_seconds: clock.0[0].1,
-        clock_drift_seconds: clock.0[clock.0.len() - 1].1 - clock.0[0].1,
+        clock_offset_seconds: clock.first_offset(),
+        clock_drift_seconds: clock.drift(),
         clock_offset_given: offset.is_some(),
-        first_to_second: forward.crossing(as_is, corrected),
-        second_to_first: backward.crossing(corrected, as_is),
+        first_to_second: Crossing::new(&forward, as_is, corrected),
+        second_to_first: Crossing::new(&backward, corrected, as_is),
         first,
         second,
         both_up_seconds,
@@ -108,48 +103,14 @@ pub fn compare(first: &Input, second: &Input, offset: Option<f64>) -> Result<Com
     })
 }
 
-/// The frames of one direction, as both ends saw them.
-pub(super) struct Pairing<'a> {
-    sent: &'a [Entry],
-    receiver: &'a Log,
-    pairs: Vec<Option<usize>>,
-}
-
-impl<'a> Pairing<'a> {
-    pub fn both_ways(first: &'a Log, second: &'a Log) -> Result<(Self, Self)> {
-        first.require_directions()?;
-        second.require_directions()?;
-        let new = |sender: &'a Log, receiver: &'a Log| {
-            let sent = &sender.traffic(Way::Sent).entries;
-            Self { sent, receiver, pairs: align(sent, &receiver.traffic(Way::Received).entries) }
-        };
-        let (forward, backward) = (new(first, second), new(second, first));
-        if forward.delivered().chain(backward.delivered()).next().is_none() {
-            let problem =
-                format!("received nothing that {} sent, nor the reverse; are they two ends of one link?", first.name);
-            return Err(Error::Unusable { name: second.name.clone(), problem });
-        }
-        Ok((forward, backward))
-    }
-
-    /// Each frame sent, and when it arrived by the receiver's clock.
-    pub fn frames(&self) -> impl Iterator<Item = (&'a Entry, Option<Time>)> {
-        let received = &self.receiver.traffic(Way::Received).entries;
-        self.sent.iter().zip(self.pairs.iter().map(|pair| pair.map(|index| received[index].time)))
-    }
-
-    /// The times of sending and of arrival.
-    pub fn delivered(&self) -> impl Iterator<Item = (Time, Time)> {
-        self.frames().filter_map(|(entry, arrival)| Some((entry.time, arrival?)))
-    }
-
-    fn crossing(&self, sender_time: impl Fn(Time) -> Time, receiver_time: impl Fn(Time) -> Time) -> Crossing {
+impl Crossing {
+    fn new(pairing: &Pairing<'_>, sender_time: impl Fn(Time) -> Time, receiver_time: impl Fn(Time) -> Time) -> Self {
         let delays: Vec<f64> =
-            self.delivered().map(|(sent, arrival)| receiver_time(arrival).since(sender_time(sent))).collect();
+            pairing.delivered().map(|(sent, arrival)| receiver_time(arrival).since(sender_time(sent))).collect();
         let at = |fraction| quantile(delays.iter().copied(), fraction);
-        let received = self.receiver.traffic(Way::Received);
-        let mut crossing = Crossing {
-            sent: self.sent.len() as u64,
+        let received = pairing.receiver.traffic(Way::Received);
+        let mut crossing = Self {
+            sent: pairing.sent.len() as u64,
             delivered: delays.len() as u64,
             received_damaged: received.damaged.len() as u64,
             unexpected: (received.entries.len() - delays.len()) as u64,
@@ -161,12 +122,12 @@ impl<'a> Pairing<'a> {
                     max_seconds: at(1.0)?,
                 })
             })(),
-            ..Crossing::default()
+            ..Self::default()
         };
-        let recorded = self.receiver.span.map(|span| receiver_time(span.first)..=receiver_time(span.last));
+        let recorded = pairing.receiver.span.map(|span| receiver_time(span.first)..=receiver_time(span.last));
         let mut latest_delay = delays.first().copied().unwrap_or(0.0);
         let mut in_run = false;
-        for (entry, arrival) in self.frames() {
+        for (entry, arrival) in pairing.frames() {
             let time = sender_time(entry.time);
             let lost =
                 arrival.is_none() && recorded.as_ref().is_some_and(|span| span.contains(&time.plus(latest_delay)));
@@ -183,44 +144,6 @@ impl<'a> Pairing<'a> {
             in_run = lost;
         }
         crossing
-    }
-}
-
-/// The second clock's offset at one or more times on that clock, in order.
-struct Clock(Vec<(Time, f64)>);
-
-impl Clock {
-    /// Assumes, as NTP does, that the quickest frames took equally long each way.
-    fn estimate(forward: &Pairing<'_>, backward: &Pairing<'_>) -> Option<Self> {
-        let quickest = |lags: &mut dyn Iterator<Item = (Time, f64)>| {
-            let mut windows: BTreeMap<i64, (Time, f64)> = BTreeMap::new();
-            for (time, lag) in lags {
-                let best = windows.entry(time.whole_seconds() / WINDOW_SECONDS).or_insert((time, lag));
-                if lag < best.1 {
-                    *best = (time, lag);
-                }
-            }
-            windows
-        };
-        let out = quickest(&mut forward.delivered().map(|(sent, arrival)| (arrival, arrival.since(sent))));
-        let back = quickest(&mut backward.delivered().map(|(sent, arrival)| (sent, arrival.since(sent))));
-        let mut windows: Vec<_> =
-            out.iter().filter_map(|(window, &(time, lag))| Some((time, lag, back.get(window)?.1))).collect();
-        if windows.is_empty() {
-            let least = |windows: &BTreeMap<i64, (Time, f64)>| quantile(windows.values().map(|best| best.1), 0.0);
-            windows.push((Time::default(), least(&out)?, least(&back)?));
-        }
-        // A clock that steps makes one window's round trip too short, even negative, so the least is no guide.
-        let usual = quantile(windows.iter().map(|(_, out, back)| out + back), 0.25)?;
-        windows.retain(|(_, out, back)| (out + back - usual).abs() <= QUEUE_SECONDS);
-        Some(Self(windows.into_iter().map(|(time, out, back)| (time, (out - back) / 2.0)).collect()))
-    }
-
-    fn correct(&self, time: Time) -> Time {
-        let after = self.0.partition_point(|&(at, _)| at <= time);
-        let ((from, earlier), (to, later)) = (self.0[after.saturating_sub(1)], self.0[after.min(self.0.len() - 1)]);
-        let progress = if to > from { time.since(from) / to.since(from) } else { 0.0 };
-        time.plus(-(earlier + (later - earlier) * progress))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use super::frame::{Control, Frame, LCP, MULTILINK, Status};
-use super::multilink::SequenceFormat;
+use super::sequence::SequenceFormat;
 use crate::packet::{be16, unwrap_ip};
 
 const IPCP: u16 = 0x8021;

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::describe::{describe, protocol_name};
 use super::frame::{Frame, Status, Way};
-use super::multilink::SequenceFormat;
 use super::record::Event;
+use super::sequence::SequenceFormat;
 use super::source;
 use crate::output::unwritable;
 use crate::text::{Table, counted, or_dash};

@@ -3,8 +3,8 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use super::frame::{Frame, MULTILINK, Way};
-use super::multilink::SequenceFormat;
 use super::record::Event;
+use super::sequence::SequenceFormat;
 use super::source;
 use super::uptime::{Ending, Period, Phase};
 use crate::time::Span;

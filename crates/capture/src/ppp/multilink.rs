@@ -5,52 +5,15 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::blame::{KnownLosses, Member};
-use super::compare::Pairing;
-use super::frame::{Frame, Way, code};
+use super::frame::Way;
 use super::log::{Entry, Log};
+use super::pairing::Pairing;
 use super::reassembly::{Fragment, LinkFigures, Outcome, Reassembly};
-use crate::text::{self, Table, counted, or_dash};
+use super::sequence::{Header, SequenceFormat};
+use crate::text::{self, Table, counted, joined, or_dash};
 use crate::{Error, Input, Report, Result};
 
-const SHORT_SEQUENCE_OPTION: u8 = 18;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SequenceFormat {
-    Short,
-    Long,
-}
-
-pub(super) struct Header {
-    pub begins: bool,
-    pub ends: bool,
-    pub sequence: u32,
-}
-
 impl SequenceFormat {
-    /// An end that acknowledges the request for short numbers will send them, so this holds for the frame's direction.
-    pub(super) fn agreed_in(frame: &Frame<'_>) -> Option<Self> {
-        let ack = frame.lcp().filter(|control| control.code == code::CONFIGURE_ACK)?;
-        Some(if ack.options().any(|(kind, _)| kind == SHORT_SEQUENCE_OPTION) { Self::Short } else { Self::Long })
-    }
-
-    pub(super) fn bits(self) -> u32 {
-        if self == Self::Short { 12 } else { 24 }
-    }
-
-    fn header_bytes(self) -> usize {
-        if self == Self::Short { 2 } else { 4 }
-    }
-
-    pub(super) fn read(self, information: &[u8]) -> Option<Header> {
-        let header = information.get(..self.header_bytes())?;
-        let word = header.iter().fold(0, |word, &byte| word << 8 | u32::from(byte));
-        Some(Header {
-            begins: header[0] & 0x80 != 0,
-            ends: header[0] & 0x40 != 0,
-            sequence: word & ((1 << self.bits()) - 1),
-        })
-    }
-
     fn header_of(self, entry: &Entry) -> Option<Header> {
         self.read(&entry.fragment.filter(|_| entry.information_bytes as usize >= self.header_bytes())?)
     }
@@ -261,7 +224,7 @@ fn write_packets(out: &mut dyn Write, direction: &Reassembly) -> io::Result<()> 
     writeln!(out)?;
     let mut table = Table::new(out, &["Time", ">Fragment", "Links", ">Bytes", "Outcome", "Lost on"]);
     for packet in packets {
-        let links = packet.links.iter().map(usize::to_string).collect::<Vec<_>>().join(" ");
+        let links = joined(&packet.links, " ");
         let outcome = match packet.outcome {
             Outcome::Reassembled => "reassembled",
             Outcome::Discarded => "discarded",

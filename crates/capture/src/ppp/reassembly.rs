@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::blame::{Evidence, Judge, KnownLosses, Member};
 use super::frame::Way;
-use super::multilink::SequenceFormat;
+use super::sequence::SequenceFormat;
 use crate::{Summary, Time};
 
 /// The numbers of a longer gap are counted, but not judged one by one.

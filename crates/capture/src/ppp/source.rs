@@ -4,9 +4,8 @@ use super::frame::{Frame, Status, Way};
 use super::record::{Event, RecordParser};
 use crate::input::{Kind, Stream, describe_failure, read_some};
 use crate::packet::{Carried, unwrap_link};
-use crate::pcap::{self, Item};
 use crate::text::counted;
-use crate::{Error, Input, Result};
+use crate::{Error, Input, Result, pcap};
 
 /// Calls `visit` with each event until it fails. Returns warnings.
 pub fn read(input: &Input, visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<Vec<String>> {
@@ -46,8 +45,7 @@ fn read_records(mut stream: Stream, mut visit: impl FnMut(Event<'_>) -> Result<(
 fn read_capture(stream: Stream, mut visit: impl FnMut(Event<'_>) -> Result<()>) -> Result<Vec<String>> {
     let name = stream.name.clone();
     let (mut any_packet, mut any_frame) = (false, false);
-    let ending = pcap::read(stream, |item, _| {
-        let Item::Packet(packet) = item else { return Ok(()) };
+    let ending = pcap::read_packets(stream, |packet| {
         any_packet = true;
         let Carried::Ppp { frame: data, outbound } = unwrap_link(&packet) else { return Ok(()) };
         any_frame = true;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::PlotOptions;
-use crate::mptcp::connection::{DataKind, Mark, Sample};
+use crate::mptcp::sample::{DataKind, Mark, Sample};
 use crate::mptcp::{Connection, Event, Side, Sides, Signal, Subflow};
 
 /// Goodput over shorter intervals than this many packets only shows the packets.

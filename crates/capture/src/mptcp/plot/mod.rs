@@ -12,8 +12,7 @@ use serde::Serialize;
 
 use super::{Analysis, Connection};
 use crate::output::{Guard, unwritable};
-use crate::pcap::{self, Item};
-use crate::{Error, Input, Report, Result};
+use crate::{Error, Input, Report, Result, pcap};
 use figure::{Detail, Figure};
 
 /// Unless connections are chosen, only this many of the largest are drawn.
@@ -137,14 +136,12 @@ fn gather(
         return Err(Error::Request("--from is after the end of every connection to be drawn".to_owned()));
     }
     let mut replay = analysis.replay();
-    pcap::read(input.open()?, |item, _| {
-        if let Item::Packet(packet) = item {
-            replay.add(&packet, |number, sample| {
-                if let Some(figure) = figures.get_mut(&number) {
-                    figure.add(sample);
-                }
-            });
-        }
+    pcap::read_packets(input.open()?, |packet| {
+        replay.add(&packet, |number, sample| {
+            if let Some(figure) = figures.get_mut(&number) {
+                figure.add(sample);
+            }
+        });
         Ok(())
     })?;
     Ok(figures.into_values().collect())

@@ -7,7 +7,7 @@ use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
 
 use super::figure::{Detail, Figure, Measure};
-use crate::mptcp::connection::DataKind;
+use crate::mptcp::sample::DataKind;
 use crate::mptcp::{Analysis, Side, Stats};
 use crate::{Error, Report, Result, text};
 

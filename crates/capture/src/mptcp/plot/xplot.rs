@@ -4,7 +4,7 @@ use super::PlotOptions;
 use super::figure::{Detail, Figure, Measure, Point};
 use crate::Time;
 use crate::mptcp::Side;
-use crate::mptcp::connection::DataKind;
+use crate::mptcp::sample::DataKind;
 
 /// Green is kept for acknowledgements.
 const COLORS: [&str; 8] = ["red", "blue", "yellow", "magenta", "orange", "purple", "pink", "white"];

@@ -1,27 +1,15 @@
-//! `list` and `stats`, as tables and as JSON. Both load one connection at a time.
-
 use std::io::{self, Write};
 
-use serde::ser::{Error as _, SerializeSeq};
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use super::{Analysis, Connection, Direction, Event, Fallback, Handshake, Outline, Side, Sides, Subflow};
-use super::{SubflowDirection, SubflowKind, Totals, Traffic};
+use super::{Document, opening};
+use crate::mptcp::{Analysis, Connection, Event, Outline, Side, SubflowDirection};
 use crate::text::{self, Table, counted, or_dash};
 use crate::time::Span;
 use crate::{Report, Result};
 
 /// Events beyond this are shown only with all the other detail.
 const EVENTS_SHOWN: usize = 20;
-
-/// One line for each connection, and perhaps for each of its subflows.
-#[derive(Serialize)]
-pub struct List<'a> {
-    #[serde(flatten)]
-    document: Document<'a>,
-    #[serde(skip)]
-    subflows: bool,
-}
 
 /// The figures of each subflow and direction.
 #[derive(Serialize)]
@@ -32,194 +20,11 @@ pub struct Stats<'a> {
     full: bool,
 }
 
-impl<'a> List<'a> {
-    pub fn new(analysis: &'a Analysis, subflows: bool) -> Result<Self> {
-        Ok(Self { document: Document::new(analysis, &[], false)?, subflows })
-    }
-}
-
 impl<'a> Stats<'a> {
     /// No `numbers` means every connection. `full` adds keys, sequence numbers and times to the tables.
     pub fn new(analysis: &'a Analysis, numbers: &[usize], full: bool) -> Result<Self> {
         Ok(Self { document: Document::new(analysis, numbers, true)?, full })
     }
-}
-
-#[derive(Serialize)]
-struct Document<'a> {
-    connections: Connections<'a>,
-    totals: &'a Totals,
-    warnings: &'a [String],
-}
-
-struct Connections<'a> {
-    analysis: &'a Analysis,
-    numbers: Vec<usize>,
-    with_figures: bool,
-}
-
-impl<'a> Document<'a> {
-    fn new(analysis: &'a Analysis, numbers: &[usize], with_figures: bool) -> Result<Self> {
-        let connections = Connections { analysis, numbers: analysis.select(numbers)?, with_figures };
-        Ok(Self { connections, totals: &analysis.totals, warnings: &analysis.warnings })
-    }
-
-    fn write_totals(&self, out: &mut dyn Write) -> io::Result<()> {
-        let connections = counted(self.connections.analysis.connection_count() as u64, "MPTCP connection");
-        let Totals { packets, mptcp_packets, other_tcp_packets, .. } = self.totals;
-        writeln!(out, "{connections} in {mptcp_packets} of {packets} packets; {other_tcp_packets} are other TCP")
-    }
-}
-
-impl Connections<'_> {
-    fn load(&self) -> impl Iterator<Item = io::Result<Connection>> {
-        self.numbers.iter().map(|&number| self.analysis.connection(number).map_err(io::Error::other))
-    }
-}
-
-impl Serialize for Connections<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
-        let mut list = serializer.serialize_seq(Some(self.numbers.len()))?;
-        for connection in self.load() {
-            list.serialize_element(&ConnectionJson::new(&connection.map_err(S::Error::custom)?, self.with_figures))?;
-        }
-        list.end()
-    }
-}
-
-/// 64-bit numbers are strings, since most readers of JSON would round them.
-#[derive(Serialize)]
-struct ConnectionJson<'a> {
-    #[serde(flatten)]
-    outline: &'a Outline,
-    version: Option<u8>,
-    start_captured: bool,
-    fallback: Option<Fallback>,
-    failed_joins: usize,
-    checksums: bool,
-    dss_seen: bool,
-    keys: Sides<Option<String>>,
-    tokens: Sides<Option<String>>,
-    notes: Vec<String>,
-    subflows: Vec<SubflowJson<'a>>,
-    #[serde(flatten)]
-    figures: Option<FiguresJson<'a>>,
-}
-
-#[derive(Serialize)]
-struct FiguresJson<'a> {
-    sent_by: Sides<DirectionJson<'a>>,
-    events: &'a [Event],
-    events_omitted: u64,
-}
-
-#[derive(Serialize)]
-struct DirectionJson<'a> {
-    traffic: &'a Traffic,
-    initial_sequence: Option<String>,
-    final_sequence: Option<String>,
-    goodput_bits_per_second: Option<f64>,
-    waiting_seconds: f64,
-    longest_wait_seconds: f64,
-}
-
-#[derive(Serialize)]
-struct SubflowJson<'a> {
-    #[serde(flatten)]
-    outline: &'a Outline,
-    kind: SubflowKind,
-    handshake: Handshake,
-    handshake_seconds: Option<f64>,
-    backup: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    sent_by: Option<&'a Sides<SubflowDirection>>,
-}
-
-impl<'a> ConnectionJson<'a> {
-    fn new(connection: &'a Connection, with_figures: bool) -> Self {
-        let subflow = |subflow: &'a Subflow| SubflowJson {
-            outline: &subflow.outline,
-            kind: subflow.kind,
-            handshake: subflow.handshake,
-            handshake_seconds: subflow.handshake_seconds,
-            backup: subflow.backup,
-            sent_by: with_figures.then_some(&subflow.sent_by),
-        };
-        let direction = |direction: &'a Direction| DirectionJson {
-            traffic: &direction.traffic,
-            initial_sequence: direction.initial_sequence.map(|number| number.to_string()),
-            final_sequence: direction.final_sequence.map(|number| number.to_string()),
-            goodput_bits_per_second: direction.goodput_bits_per_second,
-            waiting_seconds: direction.waiting_seconds,
-            longest_wait_seconds: direction.longest_wait_seconds,
-        };
-        Self {
-            outline: &connection.outline,
-            version: connection.version,
-            start_captured: connection.start_captured,
-            fallback: connection.fallback,
-            failed_joins: connection.failed_joins(),
-            checksums: connection.checksums,
-            dss_seen: connection.dss_seen,
-            keys: Sides::from_fn(|side| connection.keys[side].map(|key| format!("{key:016x}"))),
-            tokens: Sides::from_fn(|side| connection.tokens[side].map(|token| format!("{token:08x}"))),
-            notes: connection.notes(),
-            subflows: connection.subflows.iter().map(subflow).collect(),
-            figures: with_figures.then(|| FiguresJson {
-                sent_by: Sides::from_fn(|side| direction(&connection.sent_by[side])),
-                events: &connection.events,
-                events_omitted: connection.events_omitted,
-            }),
-        }
-    }
-}
-
-impl Report for List<'_> {
-    fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
-        if self.document.connections.numbers.is_empty() {
-            return self.document.write_totals(out);
-        }
-        let headings =
-            ["#", "Origin", "Remote", "Start", ">Duration", ">Packets", ">Payload", ">Ver", ">Subflows", "Notes"];
-        let mut table = Table::new(out, &headings);
-        let mut row = |label: String, outline: &Outline, version: String, subflows: String, notes: String| {
-            let Outline { origin, remote, first_time, packets, .. } = outline;
-            let (duration, payload) = (text::seconds(outline.duration_seconds), text::bytes(outline.payload_bytes));
-            table.row(&[&label, origin, remote, first_time, &duration, packets, &payload, &version, &subflows, &notes])
-        };
-        for connection in self.document.connections.load() {
-            let connection = connection?;
-            let (number, count) = (connection.outline.number, connection.subflows.len().to_string());
-            row(number.to_string(), &connection.outline, or_dash(connection.version), count, brief_notes(&connection))?;
-            for subflow in connection.subflows.iter().filter(|_| self.subflows) {
-                let label = format!("{number}.{}", subflow.outline.number);
-                row(label, &subflow.outline, String::new(), String::new(), opening(subflow))?;
-            }
-        }
-        table.finish()?;
-        self.document.write_totals(out)
-    }
-
-    fn warnings(&self) -> &[String] {
-        self.document.warnings
-    }
-}
-
-fn brief_notes(connection: &Connection) -> String {
-    let never_established = connection.start_captured && connection.subflows[0].handshake.failure().is_some();
-    let notes = [
-        (!connection.start_captured, "start not captured".to_owned()),
-        (never_established, "never established".to_owned()),
-        (connection.fallback.is_some(), "fell back to TCP".to_owned()),
-        (connection.failed_joins() > 0, counted(connection.failed_joins() as u64, "failed join")),
-    ];
-    notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect::<Vec<_>>().join(", ")
-}
-
-fn opening(subflow: &Subflow) -> String {
-    let backup = if subflow.backup { ", backup" } else { "" };
-    let failed = if subflow.handshake.failure().is_some() { ", failed" } else { "" };
-    format!("{}{backup}{failed}", subflow.kind)
 }
 
 impl Report for Stats<'_> {

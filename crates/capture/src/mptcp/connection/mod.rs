@@ -1,90 +1,24 @@
 //! The state of a connection while its packets are being read.
 
-use std::net::SocketAddr;
+mod report;
+
 use std::ops::Range;
 
-use super::handshake::Progress;
 use super::key::Key;
 use super::mapping::Placement;
 use super::options::{Capable, Join, Options};
 use super::ranges::length;
+use super::sample::{DataKind, Mark, Sample};
 use super::segment::Segment;
-use super::sender::{Payload, Sender};
+use super::sender::Payload;
 use super::stream::Stream;
-use super::{Connection, Direction, Event, Fallback, Outline, Side, Sides, Signal, Subflow, SubflowDirection};
-use super::{SubflowKind, Traffic};
+use super::subflow::LiveSubflow;
+use super::{Event, Fallback, Side, Sides, Signal, SubflowKind};
 use crate::Time;
 use crate::time::Span;
 
 /// Later events are only counted.
 const MAX_EVENTS: usize = 4096;
-
-/// A point for a plot of the data that `sender` sends.
-pub struct Sample {
-    pub time: Time,
-    pub subflow: usize,
-    pub sender: Side,
-    pub mark: Mark,
-}
-
-pub enum Mark {
-    Data { range: Range<i64>, kind: DataKind, new_bytes: u64 },
-    DataAck(i64),
-    DataFin(i64),
-    Window(u64),
-    InFlight(u64),
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum DataKind {
-    First,
-    Retransmitted,
-    Reinjected,
-}
-
-pub struct LiveSubflow {
-    /// Counts subflows through the whole capture.
-    pub id: usize,
-    pub addresses: Sides<SocketAddr>,
-    pub opener: Side,
-    handshake: Progress,
-    senders: Sides<Sender>,
-    finished: Sides<bool>,
-}
-
-impl LiveSubflow {
-    pub fn new(id: usize, addresses: Sides<SocketAddr>, opener: Side) -> Self {
-        Self {
-            id,
-            addresses,
-            opener,
-            handshake: Progress::new(),
-            senders: Sides::default(),
-            finished: Sides::default(),
-        }
-    }
-
-    pub fn side_of(&self, segment: &Segment) -> Side {
-        if segment.source == self.addresses.origin { Side::Origin } else { Side::Remote }
-    }
-
-    /// Whether a segment between the same ports belongs to a new TCP connection.
-    pub fn is_replaced_by(&self, segment: &Segment) -> bool {
-        if !segment.syn {
-            return false;
-        }
-        let established = self.handshake.is_established();
-        match self.senders[self.side_of(segment)].first_sequence {
-            Some(first) if first != segment.sequence => segment.opens() || established || !self.handshake.began(),
-            Some(_) => segment.opens() && established && self.is_closed(),
-            None => segment.opens() && self.is_closed(),
-        }
-    }
-
-    fn is_closed(&self) -> bool {
-        self.finished.origin && self.finished.remote
-    }
-}
 
 #[derive(Default)]
 pub struct LiveConnection {
@@ -132,7 +66,7 @@ impl LiveConnection {
     }
 
     /// Takes over the subflows of an unidentified connection. `swap` says that its origin is this one's remote.
-    pub fn absorb(&mut self, mut other: Self, swap: bool) {
+    pub fn absorb(&mut self, other: Self, swap: bool) {
         let turn = |side: Side| if swap { side.other() } else { side };
         for side in Side::BOTH {
             self.tokens[turn(side)] = self.tokens[turn(side)].or(other.tokens[side]);
@@ -140,13 +74,10 @@ impl LiveConnection {
         for event in other.events {
             self.record(Event { subflow: event.subflow + self.subflows.len(), sender: turn(event.sender), ..event });
         }
-        for mut subflow in other.subflows.drain(..) {
+        for mut subflow in other.subflows {
             if swap {
-                subflow.addresses.swap();
-                subflow.senders.swap();
-                subflow.finished.swap();
+                subflow.swap_sides();
             }
-            subflow.opener = turn(subflow.opener);
             self.push(subflow);
         }
     }
@@ -338,78 +269,5 @@ impl LiveConnection {
             stream.acknowledge(position, segment.time);
             observe(Mark::DataAck(position));
         }
-    }
-
-    /// The connection's number is left at 0, as it is known only at the end of the capture.
-    pub fn report(mut self) -> Connection {
-        let totals = Sides::from_fn(|side| {
-            self.subflows.iter().fold(Traffic::default(), |sum, subflow| sum.plus(&subflow.senders[side].traffic))
-        });
-        let goodput = |side: Side, traffic: &Traffic| {
-            let data = totals[side].data_times?;
-            let seconds = data.last.max(self.streams[side].latest_delivery.unwrap_or_default()).since(data.first);
-            (seconds > 0.0).then(|| traffic.unique_bytes as f64 * 8.0 / seconds)
-        };
-        let subflows = self.subflows.iter().enumerate().map(|(number, subflow)| Subflow {
-            outline: outline(number, subflow.addresses, Sides::from_fn(|side| &subflow.senders[side].traffic)),
-            kind: subflow.handshake.kind,
-            handshake: subflow.handshake.outcome(),
-            handshake_seconds: subflow.handshake.seconds(),
-            backup: subflow.handshake.backup,
-            sent_by: Sides::from_fn(|side| {
-                let (sender, all_bytes) = (&subflow.senders[side], totals[side].payload_bytes);
-                SubflowDirection {
-                    traffic: sender.traffic.clone(),
-                    share: (all_bytes > 0).then(|| sender.traffic.payload_bytes as f64 / all_bytes as f64),
-                    goodput_bits_per_second: goodput(side, &sender.traffic),
-                    round_trip: sender.round_trip.summary(subflow.handshake.half_round_trip(side == subflow.opener)),
-                    reinjected_elsewhere_bytes: sender.reinjected_elsewhere,
-                    waiting_seconds: self.streams[side].waiting().for_subflow(number),
-                    max_in_flight_bytes: sender.max_in_flight,
-                }
-            }),
-        });
-        self.events.sort_by_key(|event| event.time);
-        Connection {
-            outline: outline(0, self.subflows[0].addresses, Sides::from_fn(|side| &totals[side])),
-            version: self.version,
-            start_captured: self.start_captured(),
-            fallback: self.fallback.map(|(cause, _)| cause),
-            checksums: self.checksums,
-            dss_seen: self.dss_seen,
-            keys: Sides::from_fn(|side| self.keys[side].map(|key| key.value)),
-            tokens: self.tokens,
-            sent_by: Sides::from_fn(|side| {
-                let stream = &self.streams[side];
-                let (initial_sequence, final_sequence) = stream.sequence_numbers().unzip();
-                Direction {
-                    traffic: totals[side].clone(),
-                    initial_sequence,
-                    final_sequence,
-                    goodput_bits_per_second: goodput(side, &totals[side]),
-                    waiting_seconds: stream.waiting().total(),
-                    longest_wait_seconds: stream.waiting().longest,
-                }
-            }),
-            subflows: subflows.collect(),
-            events: self.events,
-            events_omitted: self.events_omitted,
-        }
-    }
-}
-
-fn outline(number: usize, addresses: Sides<SocketAddr>, traffic: Sides<&Traffic>) -> Outline {
-    let both = traffic.origin.clone().plus(traffic.remote);
-    let times = both.packet_times.unwrap_or(Span::at(Time::default()));
-    Outline {
-        number,
-        origin: addresses.origin,
-        remote: addresses.remote,
-        first_time: times.first,
-        last_time: times.last,
-        duration_seconds: times.seconds(),
-        packets: both.packets,
-        frame_bytes: both.frame_bytes,
-        payload_bytes: both.payload_bytes,
     }
 }
