@@ -6,7 +6,7 @@ use crate::installer::Installer;
 use crate::netlink::Netlink;
 use crate::snapshot::Snapshot;
 use crate::watch::{Subscription, Watcher};
-use crate::{Context, Desired, Error, Link, Result, Scope, find_links, nft, tun};
+use crate::{Desired, Error, Link, Result, Scope, find_links, nft, tun};
 
 /// Keeps the machine in a desired state. Use it from threads in the network namespace that it was started in.
 ///
@@ -41,7 +41,7 @@ pub fn preflight(desired: &Desired) -> Result<()> {
 pub fn check_privilege() -> Result<()> {
     // The kernel checks privilege before it looks at a request, and this one names no interface.
     let request = [0; size_of::<libc::ifinfomsg>()];
-    match Netlink::route().cannot("open a netlink socket")?.request(libc::RTM_SETLINK, 0, &request) {
+    match Netlink::open_route()?.request(libc::RTM_SETLINK, 0, &request) {
         Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err(Error::Privilege),
         _ => Ok(()),
     }
@@ -56,7 +56,7 @@ impl Host {
         let subscription = Subscription::new()?;
         let mut state = State {
             state_dir: state_dir.into(),
-            netlink: Netlink::route().cannot("open a netlink socket")?,
+            netlink: Netlink::open_route()?,
             desired: Desired::default(),
             installer: None,
             links: None,

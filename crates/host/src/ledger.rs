@@ -70,7 +70,8 @@ pub struct Ledger {
     unsaved: bool,
 }
 
-/// Removes what the router or hub with this state folder installed, also after a crash. Returns whether there was anything.
+/// Removes what the router or hub with this state folder installed, also after a crash.
+/// Returns whether there was anything.
 pub fn undo(state_dir: &Path) -> Result<bool> {
     let undo = |name, presumed: &[Change]| Ledger::open(state_dir.join(name), presumed)?.undo();
     let engine = undo(MPTCP_ENGINE_RECORD, &Change::of_mptcp_engine());
@@ -149,7 +150,7 @@ impl Ledger {
     }
 
     /// The value that a sysctl had before Hawser first changed it.
-    pub fn original_sysctl(&self, key: &str) -> Option<String> {
+    pub(crate) fn original_sysctl(&self, key: &str) -> Option<String> {
         self.recorded_sysctl(key).map(str::to_owned).or_else(|| sysctl::read(key).ok())
     }
 
@@ -161,7 +162,7 @@ impl Ledger {
     }
 
     /// Records a sysctl that is about to change as a side effect of another.
-    pub fn remember_sysctl(&mut self, key: &str) {
+    pub(crate) fn remember_sysctl(&mut self, key: &str) {
         if self.recorded_sysctl(key).is_none()
             && let Ok(original) = sysctl::read(key)
         {
@@ -238,11 +239,10 @@ fn write_sysctl(key: &str, value: &str) -> Result<()> {
 }
 
 fn revert(change: &Change) -> Result<()> {
-    let netlink = || Netlink::route().cannot("open a netlink socket");
     match change {
-        Change::Routing { owner } => Routing::default().reconcile(&mut netlink()?, *owner),
+        Change::Routing { owner } => Routing::default().reconcile(&mut Netlink::open_route()?, *owner),
         Change::NftTable { name } => nft::delete(name),
-        Change::Interface { name } => tun::delete(&mut netlink()?, name),
+        Change::Interface { name } => tun::delete(&mut Netlink::open_route()?, name),
         Change::Sysctl { key, original } => write_sysctl(key, original),
         Change::MptcpEndpoint { address } => PathManager::open()?.remove(|endpoint| endpoint.address == *address),
         Change::MptcpLimits { original, implicit } => {

@@ -10,7 +10,7 @@ use wildmatch::WildMatch;
 use crate::netlink::Netlink;
 use crate::routing::{Family, Kind, Route};
 use crate::snapshot::{Interface, Snapshot};
-use crate::{Context, Result, tun};
+use crate::{Result, tun};
 
 /// Matching interfaces beyond this many are left unused.
 pub const MAX_LINKS: usize = 64;
@@ -91,7 +91,7 @@ pub fn glob_matches(pattern: &str, name: &str) -> bool {
 
 /// The links that exist now. Needs no privilege.
 pub fn list_links(patterns: &[String]) -> Result<Vec<Link>> {
-    let snapshot = Snapshot::take(&mut Netlink::route().cannot("open a netlink socket")?)?;
+    let snapshot = Snapshot::take(&mut Netlink::open_route()?)?;
     Ok(find_links(&snapshot, patterns))
 }
 

@@ -4,11 +4,13 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{
-    DefaultNla, Emitable, ErrorBuffer, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
-    NetlinkBuffer, NetlinkHeader, NlasIterator,
+    DefaultNla, Emitable, ErrorBuffer, NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE,
+    NLMSG_ERROR, NetlinkBuffer, NetlinkHeader, NlasIterator,
 };
-pub use netlink_packet_core::{NLA_F_NESTED as NESTED, NLM_F_CREATE as CREATE, NLM_F_REPLACE as REPLACE};
+pub use netlink_packet_core::{NLM_F_CREATE as CREATE, NLM_F_REPLACE as REPLACE};
 use netlink_sys::{Socket, SocketAddr};
+
+use crate::Context;
 
 /// How often a dump is begun again because the table changed while it was read.
 const DUMP_ATTEMPTS: usize = 5;
@@ -34,6 +36,11 @@ impl Netlink {
 
     pub fn route() -> io::Result<Self> {
         Self::open(libc::NETLINK_ROUTE)
+    }
+
+    /// [`Self::route`], with its failure worded for the user.
+    pub fn open_route() -> crate::Result<Self> {
+        Self::route().cannot("open a netlink socket")
     }
 
     /// Sends one request, waits for its acknowledgement, and returns the payloads of any replies.
@@ -139,7 +146,7 @@ impl Payload {
     }
 
     pub fn nest(self, kind: u16, inner: Payload) -> Self {
-        self.with(kind | NESTED, inner.0)
+        self.with(kind | NLA_F_NESTED, inner.0)
     }
 }
 

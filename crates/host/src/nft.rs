@@ -30,7 +30,7 @@ impl Table {
         Self { name, loaded: None }
     }
 
-    pub fn is_loaded(&self) -> bool {
+    pub(crate) fn is_loaded(&self) -> bool {
         self.loaded.is_some()
     }
 

@@ -33,7 +33,7 @@ pub fn ipv6(interface: &str, setting: &str) -> String {
 }
 
 /// Whether an interface drops packets from addresses that it is not the best route to.
-pub fn filters_strictly(interface: &str) -> bool {
+pub(crate) fn filters_strictly(interface: &str) -> bool {
     let level = |name| read(&ipv4(name, "rp_filter")).unwrap_or_default();
     level("all").max(level(interface)) == "1"
 }

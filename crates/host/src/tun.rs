@@ -18,7 +18,7 @@ use crate::{Context, Error, Result};
 
 pub const NAME: &str = "hawser0";
 /// The largest there is, so that a packet reaches the reader in the pieces it was sent in.
-pub const MTU: u32 = 65535;
+pub(crate) const MTU: u32 = 65535;
 /// From the range that RFC 7335 sets aside for addresses that never leave a host.
 pub const ADDRESS_V4: Ipv4Addr = Ipv4Addr::new(192, 0, 0, 7);
 pub const ADDRESS_V6: Ipv6Addr = Ipv6Addr::new(0xfd68, 0x6177, 0x7365, 0, 0, 0, 0, 1);
@@ -90,7 +90,7 @@ pub fn configure(netlink: &mut Netlink, interface: &Interface, mtu: u32, address
 }
 
 /// Deletes an interface, if it exists, even while a descriptor for it is open.
-pub fn delete(netlink: &mut Netlink, name: &str) -> Result<()> {
+pub(crate) fn delete(netlink: &mut Netlink, name: &str) -> Result<()> {
     let mut message = LinkMessage::default();
     message.attributes.push(LinkAttribute::IfName(name.into()));
     tolerate(netlink.change(libc::RTM_DELLINK, 0, &message), &[libc::ENODEV]).cannot(format!("delete {name}"))

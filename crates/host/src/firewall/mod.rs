@@ -3,15 +3,17 @@
 //! A flow is classified at its first packet, and the decision is kept in its connection mark. Later packets only
 //! turn that into a packet mark, which selects a routing table.
 
-use std::fmt::Display;
-use std::ops::RangeInclusive;
+mod conditions;
+mod syntax;
 
 use ipnet::IpNet;
 
 use crate::mark::{self, MASK};
 use crate::routing::Family;
 use crate::site::Site;
-use crate::{Action, Mode, Rule, TPROXY_PORT, glob_matches, tun};
+use crate::{Action, Mode, TPROXY_PORT, glob_matches, tun};
+use conditions::conditions;
+use syntax::{braces, header, hex, nfproto, of_family, quoted, set_flow_mark, set_packet_mark};
 
 pub(crate) const TABLE: &str = "hawser";
 
@@ -84,8 +86,8 @@ impl Table<'_> {
 
     /// One chain for each way that a flow can go.
     fn paths(&mut self) {
-        let direct = set_marks(mark::DIRECT);
-        self.chain("direct", rules!["{direct} accept"]);
+        let (packet, flow) = (set_packet_mark(mark::DIRECT), set_flow_mark(mark::DIRECT));
+        self.chain("direct", rules!["{packet} {flow} accept"]);
         self.chain("refuse", rules!["meta l4proto tcp reject with tcp reset", "reject with icmpx admin-prohibited"]);
 
         let overridable = braces([0, mark::BONDED_STREAM, mark::BONDED_DATAGRAMS].map(hex));
@@ -108,7 +110,7 @@ impl Table<'_> {
         let (to_proxy, to_tun) = (set_packet_mark(mark::PROXY), set_packet_mark(mark::TUN));
         let mut divert = Vec::new();
         for family in self.site.families {
-            let (ip, loopback) = if *family == Family::V4 { ("ip", "127.0.0.1") } else { ("ip6", "[::1]") };
+            let (ip, loopback) = (header(*family), if *family == Family::V4 { "127.0.0.1" } else { "[::1]" });
             divert
                 .push(format!("meta l4proto {{ tcp, udp }} tproxy {ip} to {loopback}:{TPROXY_PORT} {to_proxy} accept"));
         }
@@ -176,39 +178,11 @@ impl Table<'_> {
                 }
                 Action::Block => "refuse".into(),
             };
-            let conditions = Family::BOTH.into_iter().filter_map(|family| self.conditions(rule, origin, family));
-            rules.extend(conditions.map(|conditions| format!("{conditions} goto {chain}")));
+            let matches = Family::BOTH.into_iter().filter_map(|family| conditions(self.site, rule, origin, family));
+            rules.extend(matches.map(|conditions| format!("{conditions} goto {chain}")));
         }
         rules.push(format!("goto {unruled}"));
         self.chain(&origin.chain("classify"), rules);
-    }
-
-    /// The rule's conditions for one family, or `None` if no such flow can meet them.
-    fn conditions(&self, rule: &Rule, origin: Origin, family: Family) -> Option<String> {
-        let (ip, version) = if family == Family::V4 { ("ip", "ipv4") } else { ("ip6", "ipv6") };
-        let has_ports = !rule.ports.is_empty() || !rule.source_ports.is_empty();
-        let protocols = if has_ports && rule.protocols.is_empty() { &[6, 17] } else { rule.protocols.as_slice() };
-        let from_lan = |values: Vec<String>| if origin == Origin::Lan { values } else { Vec::new() };
-        let macs = rule.macs.iter().map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":")).collect();
-        let interfaces = self.site.matching(&rule.interfaces).into_iter().map(quoted).collect();
-        let clauses = [
-            ("iifname".into(), rule.interfaces.len(), from_lan(interfaces)),
-            ("ether saddr".into(), rule.macs.len(), from_lan(macs)),
-            (format!("{ip} saddr"), rule.sources.len(), of_family(&rule.sources, family)),
-            (format!("{ip} daddr"), rule.destinations.len(), of_family(&rule.destinations, family)),
-            (format!("{ip} dscp"), rule.dscp.len(), rule.dscp.iter().map(u8::to_string).collect()),
-            ("meta l4proto".into(), protocols.len(), protocols.iter().map(u8::to_string).collect()),
-            ("th sport".into(), rule.source_ports.len(), port_ranges(&rule.source_ports)),
-            ("th dport".into(), rule.ports.len(), port_ranges(&rule.ports)),
-        ];
-        let mut text = format!("meta nfproto {version}");
-        for (field, _, values) in clauses.into_iter().filter(|(_, asked, _)| *asked > 0) {
-            if values.is_empty() {
-                return None;
-            }
-            text += &format!(" {field} {}", braces(values));
-        }
-        Some(text)
     }
 
     fn prerouting(&mut self) {
@@ -263,10 +237,10 @@ impl Table<'_> {
         let (name, direct) = (tun::NAME, mark::DIRECT);
         let mut rules = rules!["type filter hook forward priority filter;"];
         // Forwarding that Hawser turned on is for the LAN's way out, and must not become a way in.
-        for (family, version) in [(Family::V4, "ipv4"), (Family::V6, "ipv6")] {
+        for family in Family::BOTH {
             if !was_forwarding.contains(&family) {
                 let unasked = "ct state != { established, related } ct status & dnat == 0";
-                rules.push(format!("meta nfproto {version} iifname @uplinks iifname != @lan {unasked} drop"));
+                rules.push(format!("{} iifname @uplinks iifname != @lan {unasked} drop", nfproto(family)));
             }
         }
         if self.site.intercept.fail_closed {
@@ -313,42 +287,4 @@ impl Table<'_> {
         }
         self.chain("postrouting", rules);
     }
-}
-
-fn set_packet_mark(value: u32) -> String {
-    format!("meta mark set meta mark & {:#x} | {value:#x}", !MASK)
-}
-
-fn set_flow_mark(value: u32) -> String {
-    format!("ct mark set ct mark & {:#x} | {value:#x}", !MASK)
-}
-
-fn set_marks(value: u32) -> String {
-    format!("{} {}", set_packet_mark(value), set_flow_mark(value))
-}
-
-fn hex(value: u32) -> String {
-    format!("{value:#x}")
-}
-
-fn quoted(name: &str) -> String {
-    format!("\"{name}\"")
-}
-
-fn braces(elements: impl IntoIterator<Item = impl Display>) -> String {
-    format!("{{ {} }}", elements.into_iter().map(|element| element.to_string()).collect::<Vec<_>>().join(", "))
-}
-
-/// Merged, because nftables refuses intervals that overlap.
-fn of_family(subnets: &[IpNet], family: Family) -> Vec<String> {
-    let subnets = subnets.iter().filter(|subnet| Family::of(subnet.addr()) == family).copied().collect();
-    IpNet::aggregate(&subnets).iter().map(IpNet::to_string).collect()
-}
-
-fn port_ranges(ranges: &[RangeInclusive<u16>]) -> Vec<String> {
-    let text = |range: &RangeInclusive<u16>| match range.clone().into_inner() {
-        (first, last) if first == last => first.to_string(),
-        (first, last) => format!("{first}-{last}"),
-    };
-    ranges.iter().map(text).collect()
 }
