@@ -8,7 +8,7 @@ use std::thread;
 use netns::{Namespace, Process};
 use serde_json::Value;
 
-use crate::wait_for;
+use crate::{has_warning, wait_for};
 
 /// One instance of the `hawser` program in a namespace. It is killed when dropped, and prints its log if the test
 /// is failing.
@@ -42,6 +42,13 @@ impl Daemon {
         command
     }
 
+    /// The same command, given to a `wrapper` such as `prlimit --nofile=100` to run.
+    pub fn command_under(&self, wrapper: &[&str], words: &[&str]) -> Command {
+        let mut command = self.namespace.command(wrapper[0]);
+        command.args(&wrapper[1..]).arg(&self.program).args(self.command(words).get_args());
+        command
+    }
+
     /// Runs a command to its end, and returns what it printed: its output if it succeeded, its errors if not.
     pub fn try_run(&self, words: &[&str]) -> Result<String, String> {
         let output = self.command(words).output().unwrap();
@@ -54,6 +61,10 @@ impl Daemon {
         self.try_run(words).unwrap_or_else(|errors| panic!("hawser {words:?} failed: {errors}"))
     }
 
+    pub fn read_config(&self) -> String {
+        fs::read_to_string(&self.config).unwrap()
+    }
+
     pub fn write_config(&self, text: &str) {
         let mut options = OpenOptions::new();
         let file = options.write(true).create(true).truncate(true).mode(0o600).open(&self.config);
@@ -61,7 +72,7 @@ impl Daemon {
     }
 
     pub fn append_config(&self, text: &str) {
-        self.write_config(&format!("{}\n{text}\n", fs::read_to_string(&self.config).unwrap()));
+        self.write_config(&format!("{}\n{text}\n", self.read_config()));
     }
 
     /// Starts `hawser up`, without waiting for it to be ready.
@@ -70,6 +81,10 @@ impl Daemon {
         let mut command = self.command(&["up"]);
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         self.process = Some(Process::spawn(&mut command).unwrap());
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().expect("the daemon was not started").id()
     }
 
     pub fn signal(&mut self, signal: libc::c_int) {
@@ -101,6 +116,16 @@ impl Daemon {
             let status = serde_json::from_str(&text).unwrap();
             if holds(&status) { Ok(status) } else { Err(status.to_string()) }
         })
+    }
+
+    #[track_caller]
+    pub fn wait_for_state(&self, state: &str) -> Value {
+        self.wait_for_status(&format!("the router to be {state}"), |status| status["state"] == state)
+    }
+
+    #[track_caller]
+    pub fn wait_for_warning(&self, code: &str) -> Value {
+        self.wait_for_status(&format!("the warning {code}"), |status| has_warning(status, code))
     }
 
     pub fn log(&self) -> String {

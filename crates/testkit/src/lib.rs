@@ -13,12 +13,18 @@
 mod daemon;
 mod needs;
 mod site;
+mod state;
+mod status;
 mod traffic;
 mod wait;
 
 pub use daemon::Daemon;
 pub use needs::{has_namespaces, has_programs, skip};
 pub use netns::{Namespace, Process};
-pub use site::{HUB_PORT, HUB_V4, HUB_V6, LAN_V4, LAN_V6, LinkPlan, ORIGIN_V4, ORIGIN_V6, Site, network_state};
-pub use traffic::{Conversation, ECHO_PORT, Echo, pings, tcp_seen_as, udp_seen_as};
+pub use site::{HUB_PORT, HUB_V4, HUB_V6, LAN_V4, LAN_V6, LinkPlan, ORIGIN_V4, ORIGIN_V6, Site};
+pub use state::{assert_network_state, network_state};
+pub use status::{has_warning, link, warning_codes};
+pub use traffic::{
+    Conversation, ECHO_PORT, Echo, datagram_socket, echo_connections, pattern, pings, tcp_seen_as, udp_seen_as,
+};
 pub use wait::{PATIENCE, wait_for, wait_until};

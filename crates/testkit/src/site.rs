@@ -5,7 +5,6 @@
 //!                                                       \-- origin
 //! ```
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::Path;
@@ -14,7 +13,7 @@ use std::sync::OnceLock;
 use netns::Namespace;
 use tempfile::TempDir;
 
-use crate::{Daemon, ECHO_PORT, Echo, has_namespaces, tcp_seen_as, wait_for};
+use crate::{Conversation, Daemon, ECHO_PORT, Echo, has_namespaces, tcp_seen_as, wait_for};
 
 pub const HUB_PORT: u16 = 4433;
 pub const HUB_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 2));
@@ -33,6 +32,15 @@ pub struct LinkPlan {
     pub same_subnet: bool,
     /// The modem routes rather than masquerades, so that the router can be reached from outside.
     pub routed: bool,
+}
+
+impl LinkPlan {
+    pub const SAME_SUBNET: Self = Self { mbit: None, same_subnet: true, routed: false };
+    pub const ROUTED: Self = Self { mbit: None, same_subnet: false, routed: true };
+
+    pub const fn shaped(mbit: u32) -> Self {
+        Self { mbit: Some(mbit), same_subnet: false, routed: false }
+    }
 }
 
 pub struct Site {
@@ -171,7 +179,7 @@ impl Site {
             .unwrap();
     }
 
-    pub fn set_rate(&self, link: usize, mbit: u32) {
+    fn set_rate(&self, link: usize, mbit: u32) {
         for (end, device) in [(&self.router, format!("wan{link}")), (&self.modems[link], "radio".into())] {
             end.sh(&format!("tc qdisc replace dev {device} root tbf rate {mbit}mbit burst 32k latency 50ms")).unwrap();
         }
@@ -223,6 +231,12 @@ impl Site {
         (hub, router)
     }
 
+    /// A connection from the LAN to the origin's [`Echo`].
+    #[track_caller]
+    pub fn converse(&self) -> Conversation {
+        wait_for("a connection to the origin", || Conversation::open(&self.lan, (ORIGIN_V4, ECHO_PORT)))
+    }
+
     /// Waits until the LAN host reaches the origin by way of the hub.
     #[track_caller]
     pub fn wait_for_bond(&self) {
@@ -234,13 +248,4 @@ impl Site {
             other => Err(other),
         });
     }
-}
-
-/// Interfaces, addresses, routes, rules, firewall, MPTCP and sysctls, one fact an entry, for comparing with later.
-pub fn network_state(namespace: &Namespace) -> BTreeSet<String> {
-    // Link-local addresses and their routes appear by themselves, a moment after an interface comes up.
-    let script = "ip -o link | cut -d: -f2; ip -o addr show scope global; ip rule; ip -6 rule; nft list ruleset
-        ip route show table all | grep -v -e fe80 -e ff00; ip mptcp endpoint; ip mptcp limits
-        cd /proc/sys/net; grep -rs '' ipv4/conf ipv6/conf mptcp ipv4/tcp_?mem ipv4/tcp_congestion_control || true";
-    namespace.sh(script).unwrap().lines().map(str::to_owned).collect()
 }

@@ -31,14 +31,7 @@ impl Echo {
             namespace.run(|| (TcpListener::bind(address).unwrap(), UdpSocket::bind(address).unwrap())).unwrap();
         let sockets = [tcp.try_clone().unwrap().into(), udp.try_clone().unwrap().into()];
         let stopped = Arc::new(AtomicBool::new(false));
-        thread::spawn(move || {
-            while let Ok((stream, caller)) = tcp.accept() {
-                thread::spawn(move || {
-                    (&stream).write_all(greeting(caller).as_bytes())?;
-                    io::copy(&mut &stream, &mut &stream)
-                });
-            }
-        });
+        echo_connections(tcp, |caller| caller);
         let stop = Arc::clone(&stopped);
         thread::spawn(move || {
             let mut buffer = vec![0; 65536];
@@ -63,6 +56,18 @@ impl Drop for Echo {
             unsafe { libc::shutdown(socket.as_raw_fd(), libc::SHUT_RDWR) };
         }
     }
+}
+
+/// Serves TCP as an [`Echo`] does, until the listener is shut down. `seen_as` gives the address that a caller is told.
+pub fn echo_connections(listener: TcpListener, seen_as: fn(SocketAddr) -> SocketAddr) {
+    thread::spawn(move || {
+        while let Ok((stream, caller)) = listener.accept() {
+            thread::spawn(move || {
+                (&stream).write_all(greeting(seen_as(caller)).as_bytes())?;
+                io::copy(&mut &stream, &mut &stream)
+            });
+        }
+    });
 }
 
 fn greeting(caller: SocketAddr) -> String {
@@ -98,7 +103,7 @@ impl Conversation {
 
     /// Sends this many bytes, and checks that the same ones come back.
     pub fn echo(&self, length: usize) -> io::Result<()> {
-        let sent: Vec<u8> = (0..length.div_ceil(4) as u32).flat_map(u32::to_le_bytes).take(length).collect();
+        let sent = pattern(length);
         let mut received = vec![0; length];
         thread::scope(|scope| {
             scope.spawn(|| (&self.stream).write_all(&sent));
@@ -108,17 +113,28 @@ impl Conversation {
     }
 }
 
+/// Bytes in which any loss, repeat or swap shows.
+pub fn pattern(length: usize) -> Vec<u8> {
+    (0..length.div_ceil(4) as u32).flat_map(u32::to_le_bytes).take(length).collect()
+}
+
 /// The address from which the [`Echo`] at `to` sees a new TCP connection.
 pub fn tcp_seen_as(from: &Namespace, to: IpAddr) -> io::Result<IpAddr> {
     Conversation::open(from, (to, ECHO_PORT)).map(|conversation| conversation.seen_as.ip())
 }
 
-/// The address from which the [`Echo`] at `to` sees a datagram from a new socket.
-pub fn udp_seen_as(from: &Namespace, to: IpAddr) -> io::Result<IpAddr> {
+/// A new socket, connected to the [`Echo`] at `to`.
+pub fn datagram_socket(from: &Namespace, to: IpAddr) -> io::Result<UdpSocket> {
     let any: IpAddr = if to.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = from.run(|| UdpSocket::bind((any, 0)))??;
     socket.connect((to, ECHO_PORT))?;
     socket.set_read_timeout(Some(ATTEMPT))?;
+    Ok(socket)
+}
+
+/// The address from which the [`Echo`] at `to` sees a datagram from a new socket.
+pub fn udp_seen_as(from: &Namespace, to: IpAddr) -> io::Result<IpAddr> {
+    let socket = datagram_socket(from, to)?;
     socket.send(b"?")?;
     let mut reply = [0; 128];
     let length = socket.recv(&mut reply)?;

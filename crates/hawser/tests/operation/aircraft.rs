@@ -2,7 +2,7 @@
 
 use testkit::{ORIGIN_V4, Site, tcp_seen_as, udp_seen_as, wait_for};
 
-use crate::{HAWSER, converse, wait_for_reason};
+use crate::{HAWSER, wait_for_reason};
 
 const PROFILE: &str = "interface = \"ppp*\"\nprofile = \"iridium\"\nrate_up = \"100kbit\"\nrate_down = \"100kbit\"";
 
@@ -30,7 +30,7 @@ fn a_connection_outlives_every_call_to_the_ground_station() {
     site.wait_for_bond();
     wait_for_reason(&router, "ppp0", "delivering");
     wait_for_reason(&router, "ppp1", "delivering");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     conversation.echo(2000).unwrap();
 
     site.router.ip("link del ppp0\nlink del ppp1").unwrap();

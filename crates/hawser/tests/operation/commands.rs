@@ -7,9 +7,9 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use testkit::{Conversation, Daemon, ECHO_PORT, HUB_PORT, HUB_V4, ORIGIN_V4, Process, Site};
-use testkit::{has_programs, network_state};
+use testkit::{assert_network_state, has_programs, network_state, warning_codes};
 
-use crate::{HAWSER, assert_says, wait_for_state, warning_codes};
+use crate::{HAWSER, assert_says};
 
 fn run_in(dir: &Path, words: &str) -> Output {
     let places = ["--config", "h.toml", "--state-dir", "state"];
@@ -54,11 +54,11 @@ fn a_mistake_in_the_config_stops_up_before_anything_changes() {
     let Some(site) = Site::with_links(1) else { return };
     let before = network_state(&site.router);
     let (_, router) = site.configure(HAWSER, &[], "[[link]]\ninterface = \"wan0\"\nqouta = \"20 GB\"");
-    let line = fs::read_to_string(&router.config).unwrap().lines().count();
+    let line = router.read_config().lines().count();
     for verb in ["check", "up"] {
         assert_says(&router.try_run(&[verb]).unwrap_err(), &[&format!("router.toml:{line}: `qouta`"), "`quota`?"]);
     }
-    assert_eq!(network_state(&site.router), before);
+    assert_network_state(&site.router, &before);
     assert!(!router.state_dir.exists());
 }
 
@@ -72,12 +72,10 @@ fn a_busy_port_or_a_missing_nft_is_named_and_nothing_changes() {
 
     // A directory of its own over each place where nft may be hides it from this one process.
     let hide = "for d in /usr/sbin /sbin; do mount -t tmpfs none $d; done; exec \"$@\"";
-    let up = router.command(&["up"]);
-    let mut without_nft = site.router.command("unshare");
-    let output = without_nft.args(["-m", "sh", "-ec", hide, "sh", HAWSER]).args(up.get_args()).output().unwrap();
+    let output = router.command_under(&["unshare", "-m", "sh", "-ec", hide, "sh"], &["up"]).output().unwrap();
     assert!(!output.status.success());
     assert_says(&String::from_utf8_lossy(&output.stderr), &["nftables"]);
-    assert_eq!(network_state(&site.router), before);
+    assert_network_state(&site.router, &before);
 }
 
 #[test]
@@ -85,16 +83,13 @@ fn a_second_up_is_refused_and_leaves_the_first_running() {
     let Some(site) = Site::with_links(1) else { return };
     let (_hub, router) = site.bond(HAWSER, "");
     assert_says(&router.try_run(&["up"]).unwrap_err(), &["already running", "hawser down"]);
-    wait_for_state(&router, "connected");
+    router.wait_for_state("connected");
     site.wait_for_bond();
 }
 
-fn up_without_privilege(daemon: &mut Daemon, namespace: &testkit::Namespace) {
-    let mut command = namespace.command("setpriv");
-    command
-        .args(["--bounding-set=-all", "--inh-caps=-all", HAWSER])
-        .args(daemon.command(&["up", "--log", "error"]).get_args());
-    daemon.process = Some(Process::spawn(&mut command).unwrap());
+fn up_without_privilege(daemon: &mut Daemon) {
+    let powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"];
+    daemon.process = Some(Process::spawn(&mut daemon.command_under(&powerless, &["up", "--log", "error"])).unwrap());
 }
 
 #[test]
@@ -103,9 +98,9 @@ fn without_privilege_the_hub_serves_and_the_router_offers_a_proxy() {
     site.serve();
     let before = network_state(&site.router);
     let (mut hub, mut router) = site.configure(HAWSER, &[], "");
-    up_without_privilege(&mut hub, &site.hub);
-    up_without_privilege(&mut router, &site.router);
-    let status = wait_for_state(&router, "connected");
+    up_without_privilege(&mut hub);
+    up_without_privilege(&mut router);
+    let status = router.wait_for_state("connected");
     assert_eq!((&status["proxy"], &status["intercepting"]), (&"127.0.0.1:1080".into(), &false.into()));
     assert!(warning_codes(&status).contains(&"not-intercepting"), "{status}");
 
@@ -120,5 +115,5 @@ fn without_privilege_the_hub_serves_and_the_router_offers_a_proxy() {
     let conversation = Conversation::greeted(stream).unwrap();
     assert_eq!(conversation.seen_as.ip(), HUB_V4);
     conversation.echo(100_000).unwrap();
-    assert_eq!(network_state(&site.router), before);
+    assert_network_state(&site.router, &before);
 }

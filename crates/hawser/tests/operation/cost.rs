@@ -4,13 +4,13 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use serde_json::Value;
-use testkit::{LinkPlan, ORIGIN_V4, Process, Site, has_programs, tcp_seen_as, wait_for, wait_until};
-
-use crate::{
-    HAWSER, bytes_during, converse, edit_config, link, restart, wait_for_reason, wait_for_warning, warning_codes,
+use testkit::{
+    LinkPlan, ORIGIN_V4, Process, Site, has_programs, link, tcp_seen_as, wait_for, wait_until, warning_codes,
 };
 
-const SHAPED: LinkPlan = LinkPlan { mbit: Some(10), same_subnet: false, routed: false };
+use crate::{HAWSER, bytes_during, edit_config, restart, wait_for_reason};
+
+const SHAPED: LinkPlan = LinkPlan::shaped(10);
 
 /// A plain `wan0`, and a `wan1` with these settings.
 fn second_link(settings: &str) -> String {
@@ -27,7 +27,7 @@ fn a_quota_counts_wire_bytes_stops_the_link_and_outlives_a_crash() {
     // Capped below its shaper, which would otherwise drop packets before the kernel counts them.
     let settings = "quota = \"2 MB\"\nbilling_day = 15\ncap_up = \"8 Mbit/s\"";
     let (_hub, mut router) = site.bond(HAWSER, &second_link(settings));
-    let conversation = converse(&site);
+    let conversation = site.converse();
     wait_until("the quota to be spent", || {
         conversation.echo(500_000).unwrap();
         link(&router.status(), "wan1")["reason"] == "quota"
@@ -43,7 +43,7 @@ fn a_quota_counts_wire_bytes_stops_the_link_and_outlives_a_crash() {
     let spent_after_crash = bytes_during(&site, 1, || {
         router.up();
         site.wait_for_bond();
-        converse(&site).echo(500_000).unwrap();
+        site.converse().echo(500_000).unwrap();
     });
     assert!(spent_after_crash < 50_000, "{spent_after_crash}");
     assert!(used(&wait_for_reason(&router, "wan1", "quota")) >= 2_000_000);
@@ -73,7 +73,7 @@ fn traffic_around_the_bond_is_charged_to_the_quota_too() {
     router.append_config(bypass);
     router.run(&["reload"]);
     assert_eq!(tcp_seen_as(&site.lan, ORIGIN_V4).unwrap(), site.public_address(1, ORIGIN_V4));
-    converse(&site).echo(1_000_000).unwrap();
+    site.converse().echo(1_000_000).unwrap();
     router.wait_for_status("the bypass to be charged", |status| used(status) >= 2_000_000);
 }
 
@@ -81,7 +81,7 @@ fn traffic_around_the_bond_is_charged_to_the_quota_too() {
 fn a_backup_link_with_no_idle_budget_is_silent_until_the_others_die() {
     let Some(site) = Site::with_links(2) else { return };
     let (_hub, router) = site.bond(HAWSER, &second_link("tier = \"backup\"\nidle_budget = \"0\""));
-    let conversation = converse(&site);
+    let conversation = site.converse();
     wait_for_reason(&router, "wan1", "tier");
     // What the modem forwards is what is billed, and its counter leaves out neighbour discovery.
     site.filter(1, "counter");
@@ -100,7 +100,7 @@ fn a_backup_link_with_no_idle_budget_is_silent_until_the_others_die() {
 fn an_overflow_link_carries_only_what_the_others_cannot() {
     let Some(site) = Site::new(&[SHAPED; 2]) else { return };
     let (_hub, router) = site.bond(HAWSER, &second_link("tier = \"overflow\""));
-    let conversation = converse(&site);
+    let conversation = site.converse();
     wait_for_reason(&router, "wan0", "delivering");
     wait_until("light traffic to keep off the overflow link", || {
         bytes_during(&site, 1, || (0..100).for_each(|_| conversation.echo(1000).unwrap())) < 20_000
@@ -114,7 +114,7 @@ fn an_overflow_link_carries_only_what_the_others_cannot() {
 fn a_capped_link_is_held_to_its_cap_and_status_says_so() {
     let Some(site) = Site::with_links(1) else { return };
     let (_hub, router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"\ncap_down = \"2 Mbit/s\"");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     let (start, (_, before)) = (Instant::now(), site.link_bytes(0));
     wait_until("status to name the cap", || {
         thread::scope(|scope| {
@@ -144,7 +144,7 @@ fn damaged_state_files_give_warnings_and_no_outage() {
     }
     fs::write(router.state_dir.join("links.json"), "").unwrap();
     router.up();
-    wait_for_warning(&router, "state-damaged");
+    router.wait_for_warning("state-damaged");
     site.wait_for_bond();
     restart(&mut router);
     router.wait_for_status("a restart to clear the warning", |status| warning_codes(status).is_empty());
@@ -166,10 +166,10 @@ fn a_full_disk_gives_a_warning_and_no_outage() {
     hub.up();
     router.up();
     site.wait_for_bond();
-    let conversation = converse(&site);
+    let conversation = site.converse();
     fs::write(disk.join("filler"), [1; 100_000]).unwrap_err();
     router.run(&["link", "wan0", "off"]);
-    wait_for_warning(&router, "state-not-saved");
+    router.wait_for_warning("state-not-saved");
     site.unplug(1);
     site.plug(1);
     conversation.echo(100_000).unwrap();
@@ -186,8 +186,8 @@ fn a_link_with_no_idle_budget_finds_the_hub_again_though_all_traffic_is_refused(
     let (_hub, router) = site.bond(HAWSER, config);
     site.darken(0, true);
     tcp_seen_as(&site.lan, ORIGIN_V4).unwrap_err();
-    crate::wait_for_state(&router, "blocked");
+    router.wait_for_state("blocked");
     thread::sleep(Duration::from_secs(5));
     site.darken(0, false);
-    crate::wait_for_state(&router, "connected");
+    router.wait_for_state("connected");
 }

@@ -5,7 +5,9 @@ use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use testkit::{HUB_V4, Namespace, ORIGIN_V4, PATIENCE, Process, Site, has_programs, network_state, wait_for};
+use testkit::{
+    HUB_V4, Namespace, ORIGIN_V4, PATIENCE, Process, Site, assert_network_state, has_programs, network_state, wait_for,
+};
 
 use crate::docs::{page, root};
 use crate::{HAWSER, assert_says};
@@ -129,7 +131,7 @@ fn the_package_and_the_first_page_bond_a_lan_and_removal_leaves_nothing() {
     for machine in [&mut router, &mut hub] {
         machine.follow("dpkg --no-triggers --purge hawser\n! test -e /etc/hawser -o -e /var/lib/hawser");
     }
-    assert_eq!(network_state(&site.router), before);
+    assert_network_state(&site.router, &before);
     assert!(hub.service.as_mut().unwrap().wait().unwrap().success());
 }
 

@@ -2,13 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::sync::{Arc, Mutex};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use testkit::{Daemon, HUB_PORT, HUB_V4, HUB_V6, Namespace, ORIGIN_V4, ORIGIN_V6, Site};
-use testkit::{tcp_seen_as, udp_seen_as, wait_for, wait_until};
+use testkit::{tcp_seen_as, udp_seen_as, wait_for, wait_until, warning_codes};
 
-use crate::{HAWSER, assert_says, converse, edit_config, restart, wait_for_state, wait_for_warning, warning_codes};
+use crate::{HAWSER, assert_says, edit_config, restart};
 
 /// Beside the first hub.
 const SECOND_HUB: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 3));
@@ -40,7 +40,7 @@ fn while_the_hub_is_down_traffic_goes_direct_in_both_families() {
     let (mut hub, router) = site.bond(HAWSER, &format!("[bond]\nfailover = \"1 s\"\n{blocked_port}"));
     let _other_service = testkit::Echo::start(&site.origin, 7001);
     hub.kill();
-    let status = wait_for_state(&router, "direct");
+    let status = router.wait_for_state("direct");
     assert_eq!(warning_codes(&status), ["hub-unreachable"], "the link is not to blame");
     for origin in [ORIGIN_V4, ORIGIN_V6] {
         wait_until_seen_as(&site, site.public_address(0, origin));
@@ -58,7 +58,7 @@ fn direct_traffic_avoids_a_first_link_that_has_no_internet() {
     site.darken(0, true);
     let (_hub_never_started, mut router) = site.configure(HAWSER, &[], "[bond]\nfailover = \"1 s\"");
     router.up();
-    wait_for_state(&router, "direct");
+    router.wait_for_state("direct");
     wait_until_seen_as(&site, site.public_address(1, ORIGIN_V4));
 }
 
@@ -67,7 +67,7 @@ fn while_the_hub_is_down_block_holds_in_both_families_even_after_a_crash() {
     let Some(site) = Site::with_links(1) else { return };
     let (mut hub, mut router) = site.bond(HAWSER, "[bond]\nfailover = \"1 s\"\nwithout_hub = \"block\"");
     hub.kill();
-    wait_for_state(&router, "blocked");
+    router.wait_for_state("blocked");
     assert_blocked(&site);
     hub.up();
     wait_until_seen_as(&site, HUB_V6);
@@ -86,7 +86,7 @@ fn add_second_hub(site: &Site, router: &Daemon) -> Daemon {
     machine.ip(&format!("addr add {SECOND_HUB}/24 dev eth0\nroute add default via 198.51.100.1")).unwrap();
     let mut hub = Daemon::new(HAWSER, &machine, site.dir.path(), "hub2");
     hub.run(&["init", "--endpoint", &format!("{SECOND_HUB}:{HUB_PORT}")]);
-    let config = fs::read_to_string(&router.config).unwrap();
+    let config = router.read_config();
     let (_, key) = config.lines().find_map(|line| line.split_once("--key ")).unwrap();
     router.append_config(&hub.run(&["invite", "boat", "--key", key]));
     hub.up();
@@ -97,19 +97,19 @@ fn add_second_hub(site: &Site, router: &Daemon) -> Daemon {
 fn the_router_moves_to_another_hub_only_when_that_one_answers() {
     let Some(site) = Site::with_links(1) else { return };
     let (mut first, router) = site.bond(HAWSER, "[bond]\nfailover = \"3 s\"\nwithout_hub = \"block\"");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     let mut second = add_second_hub(&site, &router);
     router.run(&["reload"]);
 
     // With every link dark no hub answers, and the connection must be there when the links return.
     site.darken(0, true);
-    wait_for_state(&router, "blocked");
+    router.wait_for_state("blocked");
     site.darken(0, false);
     conversation.echo(10_000).unwrap();
 
     first.kill();
     wait_until_seen_as(&site, SECOND_HUB);
-    assert_eq!(wait_for_warning(&router, "hub-failed-over")["hub"]["index"], 1);
+    assert_eq!(router.wait_for_warning("hub-failed-over")["hub"]["index"], 1);
     conversation.echo(1).unwrap_err();
 
     first.up();
@@ -149,7 +149,7 @@ fn a_hubs_name_is_resolved_over_the_links_remembered_and_followed() {
     edit_config(&router, &HUB_V4.to_string(), "hub.test");
     hub.up();
     router.up();
-    assert_says(&wait_for_warning(&router, "hub-unresolved")["warnings"].to_string(), &["hub.test", "no answer"]);
+    assert_says(&router.wait_for_warning("hub-unresolved")["warnings"].to_string(), &["hub.test", "no answer"]);
     *answer.lock().unwrap() = Some(HUB_V4);
     site.wait_for_bond();
 
@@ -158,7 +158,7 @@ fn a_hubs_name_is_resolved_over_the_links_remembered_and_followed() {
     site.wait_for_bond();
 
     // The hub's old address stops working, and its name leads to a new one.
-    let conversation = converse(&site);
+    let conversation = site.converse();
     site.hub.ip(&format!("addr add {SECOND_HUB}/24 dev eth0")).unwrap();
     site.filter(1, &format!("ip daddr {HUB_V4} drop"));
     *answer.lock().unwrap() = Some(SECOND_HUB);
@@ -169,12 +169,12 @@ fn a_hubs_name_is_resolved_over_the_links_remembered_and_followed() {
 fn invite_and_revoke_take_effect_on_a_running_hub() {
     let Some(site) = Site::with_links(1) else { return };
     let (hub, boat) = site.bond(HAWSER, "[bond]\nwithout_hub = \"wait\"");
-    let conversation = converse(&site);
+    let conversation = site.converse();
 
     let mut train = Daemon::new(HAWSER, &site.modems[0], site.dir.path(), "train");
     train.write_config(&(hub.run(&["invite", "train"]) + "[proxy]\nonly = true\n"));
     train.up();
-    wait_for_state(&train, "connected");
+    train.wait_for_state("connected");
 
     hub.run(&["revoke", "train"]);
     let routers = &hub.status()["routers"];
@@ -183,7 +183,7 @@ fn invite_and_revoke_take_effect_on_a_running_hub() {
 
     hub.run(&["revoke", "boat"]);
     tcp_seen_as(&site.lan, ORIGIN_V4).unwrap_err();
-    wait_for_warning(&boat, "hub-unreachable");
+    boat.wait_for_warning("hub-unreachable");
     wait_until("the hub to close the router's sockets", || {
         site.hub.sh("ss -Htn state established dport 7000").unwrap().is_empty()
     });

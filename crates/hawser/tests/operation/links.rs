@@ -1,10 +1,10 @@
 //! Links that come, go, and are turned off.
 
-use testkit::{Conversation, LinkPlan, Site, wait_until};
+use testkit::{Conversation, LinkPlan, Site, link, wait_until};
 
-use crate::{HAWSER, assert_says, bytes_during, converse, link, restart, wait_for_reason};
+use crate::{HAWSER, assert_says, bytes_during, restart, wait_for_reason};
 
-const SHAPED: LinkPlan = LinkPlan { mbit: Some(20), same_subnet: false, routed: false };
+const SHAPED: LinkPlan = LinkPlan::shaped(20);
 
 #[track_caller]
 fn wait_until_carried_by(site: &Site, link: usize, conversation: &Conversation) {
@@ -16,7 +16,7 @@ fn wait_until_carried_by(site: &Site, link: usize, conversation: &Conversation) 
 fn a_link_that_goes_down_or_is_made_again_serves_old_connections() {
     let Some(site) = Site::new(&[SHAPED; 2]) else { return };
     let (_hub, router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"\n[[link]]\ninterface = \"wan1\"");
-    let conversation = converse(&site);
+    let conversation = site.converse();
 
     site.set_up(0, false);
     wait_for_reason(&router, "wan0", "down");
@@ -52,7 +52,7 @@ fn interfaces_that_appear_later_join_by_their_pattern() {
     wait_for_reason(&router, "modem", "absent");
     site.plug(1);
     site.wait_for_bond();
-    let conversation = converse(&site);
+    let conversation = site.converse();
 
     site.unplug(1);
     site.plug(0);
@@ -65,7 +65,7 @@ fn interfaces_that_appear_later_join_by_their_pattern() {
 fn a_link_that_is_turned_off_drains_and_stays_off_until_turned_on() {
     let Some(site) = Site::new(&[SHAPED; 2]) else { return };
     let (_hub, mut router) = site.bond(HAWSER, "");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     assert_says(&router.try_run(&["link", "wam0", "off"]).unwrap_err(), &["no link called wam0", "wan0?"]);
 
     std::thread::scope(|scope| {
@@ -77,7 +77,7 @@ fn a_link_that_is_turned_off_drains_and_stays_off_until_turned_on() {
     restart(&mut router);
     site.wait_for_bond();
     assert_eq!(link(&router.status(), "wan0")["reason"], "off");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     router.run(&["link", "wan0", "on"]);
     wait_until_carried_by(&site, 0, &conversation);
 }

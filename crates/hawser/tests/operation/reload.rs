@@ -2,9 +2,9 @@
 
 use std::net::TcpListener;
 
-use testkit::{Conversation, ECHO_PORT, ORIGIN_V4, Site, tcp_seen_as, wait_until};
+use testkit::{Conversation, ECHO_PORT, ORIGIN_V4, Site, link, tcp_seen_as, wait_until, warning_codes};
 
-use crate::{HAWSER, assert_says, converse, edit_config, link, wait_for_reason, wait_for_warning, warning_codes};
+use crate::{HAWSER, assert_says, edit_config, wait_for_reason};
 
 const BLOCK_TCP: &str = "[[rule]]\nprotocol = \"tcp\"\nblock = true";
 
@@ -12,7 +12,7 @@ const BLOCK_TCP: &str = "[[rule]]\nprotocol = \"tcp\"\nblock = true";
 fn a_reload_changes_links_and_settings_without_dropping_flows() {
     let Some(site) = Site::with_links(2) else { return };
     let (hub, mut router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"");
-    let conversation = converse(&site);
+    let conversation = site.converse();
 
     edit_config(&router, "wan0", "wan1");
     router.run(&["reload"]);
@@ -30,8 +30,8 @@ fn a_reload_changes_links_and_settings_without_dropping_flows() {
 fn a_config_that_is_wrong_or_cannot_be_applied_leaves_the_old_one_in_force() {
     let Some(site) = Site::with_links(2) else { return };
     let (_hub, mut router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"");
-    let conversation = converse(&site);
-    let good = std::fs::read_to_string(&router.config).unwrap();
+    let conversation = site.converse();
+    let good = router.read_config();
     let _holder = site.router.run(|| TcpListener::bind("127.0.0.1:1080").unwrap()).unwrap();
     let changes = [
         ("teir = \"backup\"", "did you mean `tier`?"),
@@ -41,7 +41,7 @@ fn a_config_that_is_wrong_or_cannot_be_applied_leaves_the_old_one_in_force() {
     for (change, complaint) in changes {
         router.write_config(&format!("{good}\n{change}\n{BLOCK_TCP}"));
         assert_says(&router.try_run(&["reload"]).unwrap_err(), &[complaint, "The old config stays in force."]);
-        assert!(link(&wait_for_warning(&router, "config-not-applied"), "wan1").is_null());
+        assert!(link(&router.wait_for_warning("config-not-applied"), "wan1").is_null());
         conversation.echo(10_000).unwrap();
         site.wait_for_bond();
     }
@@ -54,10 +54,10 @@ fn a_config_that_is_wrong_or_cannot_be_applied_leaves_the_old_one_in_force() {
 fn a_change_that_is_not_confirmed_rolls_back_and_stays_back_after_a_reboot() {
     let Some(site) = Site::with_links(1) else { return };
     let (_hub, mut router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     edit_config(&router, "wan0", "wan9");
     router.run(&["reload", "--confirm-within", "2s"]);
-    wait_for_warning(&router, "config-rolled-back");
+    router.wait_for_warning("config-rolled-back");
     conversation.echo(10_000).unwrap();
     assert_says(&router.try_run(&["confirm"]).unwrap_err(), &["too late"]);
 
@@ -65,7 +65,7 @@ fn a_change_that_is_not_confirmed_rolls_back_and_stays_back_after_a_reboot() {
     wait_for_reason(&router, "wan9", "absent");
     router.kill();
     router.up();
-    wait_for_warning(&router, "config-rolled-back");
+    router.wait_for_warning("config-rolled-back");
     site.wait_for_bond();
 }
 
@@ -76,7 +76,7 @@ fn a_change_that_is_confirmed_stays() {
     assert_says(&router.try_run(&["confirm"]).unwrap_err(), &["nothing to confirm"]);
     router.append_config(BLOCK_TCP);
     router.run(&["reload", "--confirm-within", "1h"]);
-    wait_for_warning(&router, "config-on-trial");
+    router.wait_for_warning("config-on-trial");
     tcp_seen_as(&site.lan, ORIGIN_V4).unwrap_err();
     router.run(&["confirm"]);
     assert!(!warning_codes(&router.status()).contains(&"config-on-trial"));

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use testkit::{Conversation, ECHO_PORT, Echo, HUB_V4, LAN_V4, LinkPlan, ORIGIN_V4, ORIGIN_V6, Site};
-use testkit::{network_state, tcp_seen_as, udp_seen_as, wait_until};
+use testkit::{assert_network_state, network_state, tcp_seen_as, udp_seen_as, wait_until};
 
 use crate::{HAWSER, edit_config, wait_for_reason};
 
@@ -57,7 +57,7 @@ fn a_bypass_by_prefix_or_device_moves_off_a_dead_link() {
 
 #[test]
 fn a_bypass_reaches_the_page_of_one_of_two_modems_with_the_same_address() {
-    let Some(site) = Site::new(&[LinkPlan { same_subnet: true, ..LinkPlan::default() }; 2]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::SAME_SUBNET; 2]) else { return };
     let _page = Echo::start(&site.modems[1], 80);
     let _daemons = site.bond(HAWSER, "[[bypass]]\ndestination = \"192.168.8.1\"\nlink = \"wan1\"");
     let modem = "192.168.8.1".parse().unwrap();
@@ -66,7 +66,7 @@ fn a_bypass_reaches_the_page_of_one_of_two_modems_with_the_same_address() {
 
 #[test]
 fn other_firewall_tables_and_inbound_connections_are_undisturbed_and_down_restores_all() {
-    let Some(site) = Site::new(&[LinkPlan { routed: true, ..LinkPlan::default() }; 2]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::ROUTED; 2]) else { return };
     let docker = "table ip docker {\nchain out {\ntype nat hook postrouting priority 100\nip saddr 172.17.0.0/16 masquerade\n}\n}";
     site.router.nft(docker).unwrap();
     let _ssh = Echo::start(&site.router, 22);
@@ -81,7 +81,7 @@ fn other_firewall_tables_and_inbound_connections_are_undisturbed_and_down_restor
 
     router.run(&["down"]);
     assert!(router.wait().success());
-    assert_eq!(network_state(&site.router), before);
+    assert_network_state(&site.router, &before);
     earlier_login.echo(10_000).unwrap();
 }
 
@@ -104,7 +104,7 @@ fn down_restores_all_after_sigkill_a_restart_or_a_hang() {
     }
     router.signal(libc::SIGSTOP);
     router.run(&["down"]);
-    assert_eq!(network_state(&site.router), before);
+    assert_network_state(&site.router, &before);
 }
 
 #[test]

@@ -1,14 +1,14 @@
 //! What `status` says of a working bond, from both ends, and of one in trouble.
 
-use testkit::{LAN_V4, LinkPlan, ORIGIN_V4, Site, wait_for};
+use testkit::{LAN_V4, LinkPlan, ORIGIN_V4, Site, link, wait_for, warning_codes};
 
-use crate::{HAWSER, assert_says, converse, link, wait_for_reason, wait_for_warning, warning_codes};
+use crate::{HAWSER, assert_says, wait_for_reason};
 
 #[test]
 fn status_shows_rates_flows_devices_and_the_hubs_routers() {
-    let Some(site) = Site::new(&[LinkPlan { mbit: Some(5), ..LinkPlan::default() }; 2]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::shaped(5); 2]) else { return };
     let (hub, router) = site.bond(HAWSER, "");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     let status = wait_for("the links to be named as the limit", || {
         std::thread::scope(|scope| {
             scope.spawn(|| conversation.echo(2_500_000).unwrap());
@@ -61,18 +61,18 @@ fn a_cause_hides_its_symptoms_and_each_change_is_logged_without_keys() {
     let (hub, router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"\n[[link]]\ninterface = \"wan1\"");
     wait_for_reason(&router, "wan1", "delivering");
     site.darken(1, true);
-    let status = wait_for_warning(&router, "link-failed");
+    let status = router.wait_for_warning("link-failed");
     assert_eq!((warning_codes(&status), &status["warnings"][0]["subject"]), (vec!["link-failed"], &"wan1".into()));
     site.darken(0, true);
-    assert_eq!(warning_codes(&wait_for_warning(&router, "hub-unreachable")), ["hub-unreachable"]);
+    assert_eq!(warning_codes(&router.wait_for_warning("hub-unreachable")), ["hub-unreachable"]);
     site.unplug(0);
     site.unplug(1);
-    assert_eq!(warning_codes(&wait_for_warning(&router, "no-links")), ["no-links"]);
+    assert_eq!(warning_codes(&router.wait_for_warning("no-links")), ["no-links"]);
 
     testkit::wait_until("the log", || router.log().contains("no-links"));
     assert_says(&router.log(), &["connected to the hub", "link wan0 is down"]);
     for daemon in [&hub, &router] {
-        let config = std::fs::read_to_string(&daemon.config).unwrap();
+        let config = daemon.read_config();
         let key = config.lines().find_map(|line| line.strip_prefix("private_key = ")).unwrap().trim_matches('"');
         assert!(!daemon.log().contains(key) && !daemon.status().to_string().contains(key));
     }

@@ -4,7 +4,9 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use serde_json::Value;
-use testkit::{Daemon, LinkPlan, ORIGIN_V4, Process, Site, network_state, pings, tcp_seen_as, wait_until};
+use testkit::{
+    Daemon, LinkPlan, ORIGIN_V4, Process, Site, assert_network_state, network_state, pings, tcp_seen_as, wait_until,
+};
 
 use crate::{HAWSER, assert_says, bytes_during, wait_for_reason};
 
@@ -34,7 +36,7 @@ fn doctor_tells_each_links_trouble_apart_and_changes_nothing() {
     assert!(sound, "one link is enough");
     assert_says(&findings[0].to_string(), &["wan1", "connects over TCP", "open for UDP"]);
     assert_says(&findings[1].to_string(), &["wan2", "gets no answer"]);
-    assert_eq!(network_state(&site.router), before);
+    assert_network_state(&site.router, &before);
 
     site.hub.sysctl("net.ipv4.ping_group_range", "1 0").unwrap();
     assert_says(&hub.run(&["doctor"]), &["the hub listens", "sysctl net.ipv4.ping_group_range"]);
@@ -42,7 +44,7 @@ fn doctor_tells_each_links_trouble_apart_and_changes_nothing() {
 
 #[test]
 fn doctors_remedy_for_a_conflicting_firewall_works() {
-    let Some(site) = Site::with_links(1) else { return };
+    let Some(site) = Site::with_links(1).filter(|_| testkit::has_programs(&["ping"])) else { return };
     let (_hub, router) = site.bond(HAWSER, "");
     assert_eq!(doctor(&router, "firewall"), (true, vec![]));
     let chain = |hook| {
@@ -69,7 +71,7 @@ fn doctors_remedy_for_a_conflicting_firewall_works() {
 
 #[test]
 fn speedtest_measures_each_link_alone_and_spares_a_metered_one() {
-    let plans = [4, 2, 2].map(|mbit| LinkPlan { mbit: Some(mbit), ..LinkPlan::default() });
+    let plans = [4, 2, 2].map(LinkPlan::shaped);
     let Some(site) = Site::new(&plans) else { return };
     let links = "[[link]]\ninterface = \"wan2\"\ntier = \"backup\"\n[[link]]\ninterface = \"wan*\"";
     let (hub, router) = site.bond(HAWSER, links);

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use testkit::{Namespace, Site, has_programs, wait_until};
 
-use crate::{HAWSER, assert_says, converse, wait_for_reason};
+use crate::{HAWSER, assert_says, wait_for_reason};
 
 fn curl(from: &Namespace, arguments: &str) -> std::io::Result<String> {
     from.sh(&format!("curl -sS --noproxy '*' --max-time 20 {arguments}"))
@@ -31,10 +31,10 @@ fn the_page_shows_the_bond_and_refreshes_itself_in_a_browser() {
     let Some(site) = Site::with_links(2).filter(|_| has_programs(&["chromium"])) else { return };
     let links = "[[link]]\ninterface = \"wan0\"\nquota = \"20 GB\"\n[[link]]\ninterface = \"wan1\"";
     let (_hub, router) = site.bond(HAWSER, links);
-    let conversation = converse(&site);
+    let conversation = site.converse();
     conversation.echo(1_000_000).unwrap();
     site.darken(1, true);
-    crate::wait_for_warning(&router, "link-failed");
+    router.wait_for_warning("link-failed");
     let count =
         "table inet count {\nchain in {\ntype filter hook input priority 0\ntcp dport 4480 ct state new counter\n}\n}";
     site.router.nft(count).unwrap();
@@ -44,7 +44,7 @@ fn the_page_shows_the_bond_and_refreshes_itself_in_a_browser() {
     assert_says(&page, &[r#"id="stale" role="alert" hidden"#]);
     let counter = site.router.nft("list table inet count").unwrap();
     let requests: u32 = counter.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
-    assert!(requests >= 5, "beyond the page and its two assets, it asked {} times", requests - 3);
+    assert!(requests >= 5, "it asked only {requests} times, the page and its two assets included");
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn the_page_is_on_loopback_until_configured_and_checks_the_host_header() {
 fn the_metrics_of_both_roles_pass_promtool() {
     let Some(site) = Site::with_links(2).filter(|_| has_programs(&["curl", "promtool"])) else { return };
     let (_hub, router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan*\"\nquota = \"20 GB\"");
-    converse(&site).echo(1_000_000).unwrap();
+    site.converse().echo(1_000_000).unwrap();
     wait_for_reason(&router, "wan1", "delivering");
     let expected = [
         (&site.router, r#"hawser_link_quota_limit_bytes{link="wan1"} 20000000000"#),

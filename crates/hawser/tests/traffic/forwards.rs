@@ -45,12 +45,12 @@ fn a_port_is_forwarded_only_while_the_hub_grants_it() {
     let _camera = Echo::start(&site.lan, ECHO_PORT);
     let call = || Conversation::open(&site.origin, (HUB_V4, 8080));
     let assert_refused = || {
-        router.wait_for_status("the refusal", |status| has_warning(status, "forward-refused"));
+        router.wait_for_warning("forward-refused");
         assert_eq!(call().err().map(|error| error.kind()), Some(io::ErrorKind::ConnectionRefused));
     };
     assert_refused();
 
-    let without_grant = std::fs::read_to_string(&hub.config).unwrap();
+    let without_grant = hub.read_config();
     hub.append_config("forwards = [8080]");
     hub.run(&["reload"]);
     wait_for("the camera", call);

@@ -58,7 +58,7 @@ fn a_router_that_wakes_in_1970_connects_to_a_hub_that_knew_it_today() {
     assert_eq!(site.router.command("date").arg("+%Y").envs(clock).output().unwrap().stdout, b"1970\n");
     let mut up = router.command(&["up"]);
     router.process = Some(Process::spawn(up.envs(clock).stderr(std::process::Stdio::null())).unwrap());
-    router.wait_for_status("the hub to answer", |status| status["state"] == "connected");
+    router.wait_for_state("connected");
     site.wait_for_bond();
 }
 
@@ -108,20 +108,20 @@ fn the_guard_holds_for_udp_and_ping() {
 fn a_router_at_its_limit_is_refused_clearly_and_another_is_not() {
     let Some(site) = Site::with_links(1) else { return };
     let (hub, router) = bond_with(&site, "[limits]\nflows = 20", "");
-    let mut held: Vec<_> = (0..20).map(|_| converse(&site)).collect();
+    let mut held: Vec<_> = (0..20).map(|_| site.converse()).collect();
     assert!(is_reset(dial(&site.lan, (ORIGIN_V4, ECHO_PORT))));
     assert!(has_warning(&router.status(), "router-limit"));
 
     let mut neighbour = Daemon::new(HAWSER, &site.modems[0], site.dir.path(), "neighbour");
     neighbour.write_config(&hub.run(&["invite", "neighbour"]));
     neighbour.up();
-    neighbour.wait_for_status("the hub to answer", |status| status["state"] == "connected");
+    neighbour.wait_for_state("connected");
     wait_until("the other router's connection", || {
         tcp_seen_as(&site.modems[0], ORIGIN_V4).is_ok_and(|ip| ip == HUB_V4)
     });
 
     held.pop().unwrap().echo(1000).unwrap();
-    converse(&site);
+    site.converse();
 }
 
 #[test]
@@ -129,8 +129,7 @@ fn a_router_cannot_take_all_of_the_hubs_descriptors() {
     const DESCRIPTORS: usize = 100;
     let Some(site) = Site::with_links(1).filter(|_| has_programs(&["prlimit"])) else { return };
     let (mut hub, mut router) = site.configure(HAWSER, &[], "");
-    let mut up = site.hub.command("prlimit");
-    up.arg(format!("--nofile={DESCRIPTORS}")).arg(HAWSER).args(hub.command(&["up"]).get_args());
+    let mut up = hub.command_under(&["prlimit", &format!("--nofile={DESCRIPTORS}")], &["up"]);
     hub.process = Some(Process::spawn(up.stderr(std::process::Stdio::null())).unwrap());
     router.up();
     site.wait_for_bond();
@@ -141,7 +140,7 @@ fn a_router_cannot_take_all_of_the_hubs_descriptors() {
     assert!(has_warning(&router.status(), "hub-limit") && has_warning(&hub.status(), "router-limit"));
     held[0].echo(1000).unwrap();
     drop(held);
-    converse(&site);
+    site.converse();
 }
 
 #[test]
@@ -156,7 +155,7 @@ fn junk_and_replays_get_no_larger_answer_and_disturb_nobody() {
     let (handshake, _) = wait_for("a handshake", || receive(&eavesdropper));
     hub.up();
     site.wait_for_bond();
-    let (conversation, attacker) = (converse(&site), udp_socket(&site.origin, 0));
+    let (conversation, attacker) = (site.converse(), udp_socket(&site.origin, 0));
     attacker.connect((HUB_V4, HUB_PORT)).unwrap();
 
     let mut rng = ChaCha8Rng::seed_from_u64(1);

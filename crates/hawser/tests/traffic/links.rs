@@ -6,10 +6,6 @@ use crate::*;
 
 const UDP_ONLY: &str = "[[link]]\ninterface = \"wan*\"\ncarrier = \"udp\"";
 
-fn rate_limited(mbit: u32) -> LinkPlan {
-    LinkPlan { mbit: Some(mbit), ..LinkPlan::default() }
-}
-
 fn public_address(hub: &Daemon) -> SocketAddr {
     let remote = |status: &Value| link(&status["routers"][0], "wan0")["remote"].as_str()?.parse().ok();
     remote(&hub.wait_for_status("the link's address", |status| remote(status).is_some())).unwrap()
@@ -19,7 +15,7 @@ fn public_address(hub: &Daemon) -> SocketAddr {
 fn a_link_follows_its_modem_to_a_new_public_address() {
     let Some(site) = Site::with_links(1) else { return };
     let (hub, _router) = site.bond(HAWSER, UDP_ONLY);
-    let conversation = converse(&site);
+    let conversation = site.converse();
     let renumber =
         "addr del 198.18.0.2/24 dev eth0\naddr add 198.18.0.77/24 dev eth0\nroute replace default via 198.18.0.1";
     site.modems[0].ip(renumber).unwrap();
@@ -31,7 +27,7 @@ fn a_link_follows_its_modem_to_a_new_public_address() {
 fn a_link_whose_port_has_gone_bad_tries_a_fresh_one() {
     let Some(site) = Site::with_links(1) else { return };
     let (hub, _router) = site.bond(HAWSER, UDP_ONLY);
-    let (conversation, port) = (converse(&site), public_address(&hub).port());
+    let (conversation, port) = (site.converse(), public_address(&hub).port());
     site.filter(0, &format!("udp sport {port} drop"));
     conversation.echo(100_000).unwrap();
     assert_ne!(public_address(&hub).port(), port);
@@ -39,12 +35,12 @@ fn a_link_whose_port_has_gone_bad_tries_a_fresh_one() {
 
 #[test]
 fn two_modems_with_the_same_address_and_gateway_both_carry() {
-    let Some(site) = Site::new(&[LinkPlan { same_subnet: true, ..rate_limited(20) }; 2]) else { return };
+    let Some(site) = Site::new(&[LinkPlan { same_subnet: true, ..LinkPlan::shaped(20) }; 2]) else { return };
     let (_hub, router) = site.bond(HAWSER, "");
     for name in ["wan0", "wan1"] {
         wait_for_link(&router, name, "healthy", "udp");
     }
-    converse(&site).echo(5_000_000).unwrap();
+    site.converse().echo(5_000_000).unwrap();
     for link in 0..2 {
         let (sent, received) = site.link_bytes(link);
         assert!(sent > 500_000 && received > 500_000, "link {link} sent {sent} bytes and received {received}");
@@ -66,13 +62,13 @@ fn the_hub_answers_from_whichever_address_a_link_uses() {
 #[test]
 fn large_packets_that_vanish_are_noticed_at_the_start_and_later() {
     // With a rate, the modem sees packets one by one rather than in offloaded bundles.
-    let Some(site) = Site::new(&[rate_limited(50)]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::shaped(50)]) else { return };
     for (end, device) in [(&site.router, "wan0"), (&site.hub, "eth0")] {
         end.ip(&format!("link set {device} gso_max_segs 1")).unwrap();
     }
     site.filter(0, "meta length > 1400 drop");
     let (_hub, router) = site.bond(HAWSER, UDP_ONLY);
-    let conversation = converse(&site);
+    let conversation = site.converse();
     for limit in [1400, 1000] {
         site.filter(0, &format!("meta length > {limit} drop"));
         conversation.echo(1_000_000).unwrap();
@@ -85,10 +81,10 @@ fn large_packets_that_vanish_are_noticed_at_the_start_and_later() {
 
 #[test]
 fn a_link_whose_udp_is_blocked_moves_to_tcp_and_back() {
-    let Some(site) = Site::new(&[rate_limited(50)]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::shaped(50)]) else { return };
     site.filter(0, "meta l4proto udp drop");
     let (hub, router) = site.bond(HAWSER, "");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     for (rule, carrier) in [("meta l4proto udp drop", "tcp"), ("", "udp"), ("meta l4proto udp drop", "tcp")] {
         site.filter(0, rule);
         conversation.echo(2_000_000).unwrap();
@@ -100,10 +96,10 @@ fn a_link_whose_udp_is_blocked_moves_to_tcp_and_back() {
 
 #[test]
 fn a_link_whose_udp_is_throttled_gets_tcp_until_the_throttle_is_lifted() {
-    let Some(site) = Site::new(&[rate_limited(30)]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::shaped(30)]) else { return };
     site.filter(0, "meta l4proto udp limit rate over 50 kbytes/second drop");
     let (_hub, router) = site.bond(HAWSER, "");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     beside(
         || conversation.echo(1_000_000).unwrap(),
         || {
@@ -119,7 +115,7 @@ fn a_link_that_is_set_to_tcp_sends_no_udp_and_reconnects() {
     let Some(site) = Site::with_links(1) else { return };
     site.filter(0, "meta l4proto udp counter");
     let (_hub, router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"\ncarrier = \"tcp\"");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     conversation.echo(5_000_000).unwrap();
     assert!(site.modems[0].sh("nft list table inet f").unwrap().contains("counter packets 0 "));
 
@@ -136,7 +132,7 @@ fn a_link_that_answers_pings_and_carries_nothing_is_not_called_healthy() {
     let Some(site) = Site::with_links(2).filter(|_| has_programs(&["ping"])) else { return };
     let (_hub, router) = site.bond(HAWSER, "");
     wait_for_link(&router, "wan0", "healthy", "udp");
-    let conversation = converse(&site);
+    let conversation = site.converse();
     site.filter(0, "meta l4proto != icmp drop");
     router.wait_for_status("the link to fail", |status| {
         conversation.echo(200_000).unwrap();

@@ -16,7 +16,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde_json::Value;
-use testkit::{Conversation, Daemon, ECHO_PORT, Namespace, ORIGIN_V4, PATIENCE, Site, wait_for};
+use testkit::{Daemon, Namespace, PATIENCE, Site, link, wait_for};
 
 const HAWSER: &str = env!("CARGO_BIN_EXE_hawser");
 /// How long one datagram's answer is awaited before another is sent.
@@ -32,24 +32,11 @@ fn bond_with(site: &Site, hub_extra: &str, router_extra: &str) -> (Daemon, Daemo
     (hub, router)
 }
 
-fn link<'a>(status: &'a Value, name: &str) -> &'a Value {
-    status["links"].as_array().into_iter().flatten().find(|link| link["name"] == name).unwrap_or(&Value::Null)
-}
-
 #[track_caller]
 fn wait_for_link(router: &Daemon, name: &str, state: &str, carrier: &str) -> Value {
     router.wait_for_status(&format!("{name} to be {state} on {carrier}"), |status| {
         link(status, name)["state"] == state && link(status, name)["carrier"] == carrier
     })
-}
-
-fn has_warning(status: &Value, code: &str) -> bool {
-    status["warnings"].as_array().into_iter().flatten().any(|warning| warning["code"] == code)
-}
-
-#[track_caller]
-fn converse(site: &Site) -> Conversation {
-    wait_for("a connection to the origin", || Conversation::open(&site.lan, (ORIGIN_V4, ECHO_PORT)))
 }
 
 /// Runs `work` while `load` is repeated on another thread.
@@ -124,11 +111,6 @@ fn pass(from: &UdpSocket, to: impl Into<SocketAddr>, receiver: &UdpSocket, paylo
             }
         }
     })
-}
-
-/// Bytes in which any loss, repeat or swap shows.
-fn pattern(length: usize) -> Vec<u8> {
-    (0..length.div_ceil(4) as u32).flat_map(u32::to_le_bytes).take(length).collect()
 }
 
 /// Answers one HTTP request with `body` while `client` runs; returns what that gave, and the request's head.

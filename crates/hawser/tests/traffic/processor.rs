@@ -20,7 +20,7 @@ fn last_core() -> String {
 fn wait_for_blame(site: &Site, weak: &Daemon, router: &Daemon, sender: &UdpSocket, to: SocketAddr, cause: &str) {
     router.wait_for_status("an idle router", |status| status["limit"]["code"] == "demand");
     let core = last_core();
-    let id = weak.process.as_ref().unwrap().id();
+    let id = weak.pid();
     site.router.sh(&format!("taskset -acp {core} {id}; renice -n 10 -p $(ls /proc/{id}/task)")).unwrap();
     let mut pinned = false;
     let load = || {
@@ -55,7 +55,7 @@ fn the_routers_status_says_so_when_the_hubs_processor_is_the_limit() {
 fn the_data_path_can_be_pinned_to_a_core() {
     let Some(site) = Site::with_links(1) else { return };
     let (_hub, router) = site.bond(HAWSER, &format!("[system]\ncore = {}", last_core()));
-    let threads = fs::read_dir(format!("/proc/{}/task", router.process.as_ref().unwrap().id())).unwrap();
+    let threads = fs::read_dir(format!("/proc/{}/task", router.pid())).unwrap();
     let is_data_path = |thread: &Path| fs::read_to_string(thread.join("comm")).is_ok_and(|name| name == "data-path\n");
     let data_path = threads.map(|thread| thread.unwrap().path()).find(|thread| is_data_path(thread)).unwrap();
     assert_eq!(allowed_cores(&data_path), last_core());

@@ -12,12 +12,12 @@ const PROXY: &str = "127.0.0.1:1080";
 /// A router that changes nothing on its machine, as without root.
 pub fn bond_by_proxy(site: &Site, hub_extra: &str, router_extra: &str) -> (Daemon, Daemon) {
     let (mut hub, mut router) = site.configure(HAWSER, &[], "");
-    let invitation = std::fs::read_to_string(&router.config).unwrap().split("[lan]").next().unwrap().to_owned();
+    let invitation = router.read_config().split("[lan]").next().unwrap().to_owned();
     router.write_config(&format!("{invitation}[proxy]\nlisten = \"{PROXY}\"\nonly = true\n{router_extra}"));
     hub.append_config(hub_extra);
     hub.up();
     router.up();
-    router.wait_for_status("the hub to answer", |status| status["state"] == "connected");
+    router.wait_for_state("connected");
     (hub, router)
 }
 

@@ -46,7 +46,7 @@ fn a_new_rule_applies_to_open_connections_and_spares_the_others() {
     let (_hub, router) = site.bond(HAWSER, "");
     let _other_server = Echo::start(&site.origin, 25);
     let (spared, blocked) =
-        (converse(&site), wait_for("a connection", || Conversation::open(&site.lan, (ORIGIN_V4, 25))));
+        (site.converse(), wait_for("a connection", || Conversation::open(&site.lan, (ORIGIN_V4, 25))));
     router.append_config("[[rule]]\nprotocol = \"tcp\"\nport = \"20-25\"\nblock = true");
     router.run(&["reload"]);
     assert!(is_reset(Ok(blocked.stream)));
@@ -59,7 +59,7 @@ fn a_flow_keeps_to_the_links_that_its_rule_names_both_ways() {
     let Some(site) = Site::new(&plans) else { return };
     let (_hub, router) = site.bond(HAWSER, &format!("[[rule]]\nport = {ECHO_PORT}\nlinks = [\"wan0\"]"));
     wait_for_link(&router, "wan1", "healthy", "udp");
-    converse(&site).echo(2_000_000).unwrap();
+    site.converse().echo(2_000_000).unwrap();
     let (sent, received) = site.link_bytes(1);
     assert!(sent < 100_000 && received < 100_000, "the faster link sent {sent} bytes and received {received}");
 }

@@ -28,7 +28,7 @@ fn curl_downloads_through_the_hub_in_both_families_from_the_lan_and_the_router()
 
 #[test]
 fn one_iperf3_connection_uses_both_links_each_way() {
-    let plan = LinkPlan { mbit: Some(20), ..LinkPlan::default() };
+    let plan = LinkPlan::shaped(20);
     let Some(site) = Site::new(&[plan; 2]).filter(|_| has_programs(&["iperf3"])) else { return };
     let (_hub, router) = site.bond(HAWSER, "");
     let _server = Process::spawn(site.origin.command("iperf3").args(["-s", "--logfile", "/dev/null"])).unwrap();
@@ -81,7 +81,7 @@ fn a_refusal_arrives_as_a_reset_and_a_server_may_speak_first() {
     let Some(site) = Site::with_links(1) else { return };
     let _daemons = site.bond(HAWSER, "");
     assert!(is_reset(dial(&site.lan, (ORIGIN_V4, 81))));
-    assert_eq!(converse(&site).seen_as.ip(), HUB_V4);
+    assert_eq!(site.converse().seen_as.ip(), HUB_V4);
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn a_reader_that_stalls_holds_up_no_other_and_loses_nothing() {
         sent += length;
         assert!(sent < 200 << 20, "nothing holds the sender back");
     }
-    converse(&site).echo(1_000_000).unwrap();
+    site.converse().echo(1_000_000).unwrap();
     let mut received = vec![0; sent];
     stalled.read_exact(&mut received).unwrap();
     assert!(received.chunks(block.len()).all(|chunk| block.starts_with(chunk)));
@@ -106,11 +106,9 @@ fn a_reader_that_stalls_holds_up_no_other_and_loses_nothing() {
 fn many_connections_leave_no_flow_or_descriptor_behind() {
     let Some(site) = Site::with_links(2) else { return };
     let (hub, router) = site.bond(HAWSER, "");
-    let descriptors = |daemon: &Daemon| {
-        std::fs::read_dir(format!("/proc/{}/fd", daemon.process.as_ref().unwrap().id())).unwrap().count()
-    };
+    let descriptors = |daemon: &Daemon| std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count();
     let before = [&hub, &router].map(descriptors);
-    let conversations: Vec<_> = (0..200).map(|_| converse(&site)).collect();
+    let conversations: Vec<_> = (0..200).map(|_| site.converse()).collect();
     for (index, conversation) in conversations.into_iter().enumerate() {
         conversation.echo(5000).unwrap();
         if index % 2 == 0 {

@@ -7,8 +7,6 @@ use testkit::*;
 
 use crate::router::*;
 
-const ROUTED: LinkPlan = LinkPlan { mbit: None, same_subnet: false, routed: true };
-
 #[test]
 fn tcp_udp_and_ping_are_diverted_from_the_lan_and_the_router() {
     let Some(site) = Site::with_links(2).filter(|_| has_programs(&["ping"])) else { return };
@@ -19,7 +17,7 @@ fn tcp_udp_and_ping_are_diverted_from_the_lan_and_the_router() {
             assert_eq!(conversation.seen_as.ip(), PROXIED);
             conversation.echo(300_000).unwrap();
 
-            datagram_socket(client, origin).send(b"?").unwrap();
+            datagram_socket(client, origin).unwrap().send(b"?").unwrap();
             assert!(router.receives_datagram(origin), "UDP to {origin}");
 
             thread::scope(|scope| {
@@ -41,7 +39,7 @@ fn the_routers_own_connections_outlive_every_link() {
         conversation.echo(1000).unwrap();
         assert_eq!(tcp_seen_as(&site.router, origin).unwrap(), PROXIED);
         assert_eq!(tcp_seen_as(&site.lan, origin).unwrap(), PROXIED);
-        datagram_socket(&site.router, origin).send(b"?").unwrap();
+        datagram_socket(&site.router, origin).unwrap().send(b"?").unwrap();
         assert!(router.receives_datagram(origin));
     }
 }
@@ -64,7 +62,7 @@ fn local_subnets_stay_out_but_routes_pushed_by_a_link_do_not() {
 
 #[test]
 fn connections_that_came_in_on_a_link_are_answered_on_it() {
-    let Some(site) = Site::new(&[ROUTED; 2]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::ROUTED; 2]) else { return };
     let _ssh = Echo::start(&site.router, ECHO_PORT);
     let earlier =
         ORIGINS.map(|origin| Conversation::open(&site.origin, (site.wan_address(0, origin), ECHO_PORT)).unwrap());
@@ -81,7 +79,7 @@ fn connections_that_came_in_on_a_link_are_answered_on_it() {
 
 #[test]
 fn a_port_published_by_another_table_is_still_answered() {
-    let Some(site) = Site::new(&[ROUTED; 2]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::ROUTED; 2]) else { return };
     let publish = "type nat hook prerouting priority dstnat; iifname wan1 tcp dport 7000 dnat to 192.168.50.2;";
     site.router.nft(&format!("table ip docker {{\nchain publish {{ {publish} }}\n}}")).unwrap();
     let _container = Echo::start(&site.lan, ECHO_PORT);

@@ -15,7 +15,7 @@ fn assert_each_link_reaches_the_origin(site: &Site, router: &Router) {
 
 #[test]
 fn modems_that_hand_out_one_address_are_told_apart() {
-    let Some(site) = Site::new(&[LinkPlan { same_subnet: true, ..LinkPlan::default() }; 3]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::SAME_SUBNET; 3]) else { return };
     let router = Router::start(&site, bonding());
     assert_eq!(router.host.links().len(), 3);
     assert_each_link_reaches_the_origin(&site, &router);

@@ -39,7 +39,7 @@ fn a_bypass_leaves_by_its_link_also_after_a_flap() {
 
 #[test]
 fn a_bypass_reaches_one_of_two_modems_with_the_same_address() {
-    let Some(site) = Site::new(&[LinkPlan { same_subnet: true, ..LinkPlan::default() }; 2]) else { return };
+    let Some(site) = Site::new(&[LinkPlan::SAME_SUBNET; 2]) else { return };
     let _page = Echo::start(&site.modems[1], ECHO_PORT);
     let rule =
         Rule { destinations: vec!["192.168.8.1/32".parse().unwrap()], action: bypass("wan1"), ..Rule::default() };
@@ -109,7 +109,7 @@ fn without_a_hub_new_flows_go_direct_or_are_refused_and_old_ones_stay() {
 fn a_udp_flow_moves_out_of_the_bond_and_back() {
     let Some(site) = Site::with_links(1) else { return };
     let router = Router::start(&site, bonding());
-    let call = datagram_socket(&site.lan, ORIGIN_V4);
+    let call = datagram_socket(&site.lan, ORIGIN_V4).unwrap();
     call.send(b"?").unwrap();
     assert!(router.receives_datagram(ORIGIN_V4));
 
@@ -125,8 +125,7 @@ fn a_udp_flow_moves_out_of_the_bond_and_back() {
 #[test]
 fn a_crash_fails_open_by_default() {
     let Some(site) = Site::with_links(1) else { return };
-    drop(Router::start(&site, bonding()));
-    wait_until("the TUN device to go", || site.router.ip("link show hawser0").is_err());
+    crash(&site, bonding());
     for origin in ORIGINS {
         for client in [&site.lan, &site.router] {
             assert_eq!(tcp_seen_as(client, origin).unwrap(), site.public_address(0, origin));
@@ -137,12 +136,11 @@ fn a_crash_fails_open_by_default() {
 #[test]
 fn a_crash_can_fail_closed_until_undone() {
     let Some(site) = Site::with_links(1) else { return };
-    drop(Router::start(&site, Intercept { fail_closed: true, ..bonding() }));
-    wait_until("the TUN device to go", || site.router.ip("link show hawser0").is_err());
+    crash(&site, Intercept { fail_closed: true, ..bonding() });
     for origin in ORIGINS {
         assert_refused(tcp_seen_as(&site.lan, origin));
         assert_eq!(udp_seen_as(&site.router, origin).unwrap_err().kind(), std::io::ErrorKind::PermissionDenied);
     }
-    assert!(site.router.run(|| hawser_host::undo(site.dir.path())).unwrap().unwrap());
+    assert!(undo(&site).unwrap());
     assert_eq!(tcp_seen_as(&site.router, ORIGIN_V4).unwrap(), site.public_address(0, ORIGIN_V4));
 }

@@ -8,28 +8,13 @@ use crate::router::*;
 
 /// A router with settings of its owner's, which must come through untouched.
 fn lived_in_site() -> Option<(Site, BTreeSet<String>)> {
-    let site = Site::new(&[LinkPlan { same_subnet: true, ..LinkPlan::default() }; 2])?;
+    let site = Site::new(&[LinkPlan::SAME_SUBNET; 2])?;
     site.router.sysctl("net.ipv4.conf.all.rp_filter", "1").unwrap();
     site.router.sysctl("net.ipv6.conf.lan0.forwarding", "1").unwrap();
     site.router.ip("rule add priority 900 fwmark 7 table 9\nroute add 10.9.0.0/16 dev lan0 table 9").unwrap();
     site.router.nft("table inet mine {}").unwrap();
     let before = network_state(&site.router);
     Some((site, before))
-}
-
-#[track_caller]
-fn assert_state(site: &Site, expected: &BTreeSet<String>) {
-    let state = network_state(&site.router);
-    assert_eq!(state.symmetric_difference(expected).collect::<Vec<_>>(), Vec::<&String>::new());
-}
-
-fn undo(site: &Site) -> hawser_host::Result<bool> {
-    site.router.run(|| hawser_host::undo(site.dir.path())).unwrap()
-}
-
-fn crash(site: &Site) {
-    drop(Router::start(site, bonding()));
-    wait_until("the TUN device to go", || site.router.ip("link show hawser0").is_err());
 }
 
 #[test]
@@ -39,24 +24,24 @@ fn stopping_restores_everything() {
     let _held_by_the_engine = router.host.tun();
     assert_ne!(network_state(&site.router), before);
     site.router.run(|| router.host.stop()).unwrap().unwrap();
-    assert_state(&site, &before);
+    assert_network_state(&site.router, &before);
     assert!(!undo(&site).unwrap());
 }
 
 #[test]
 fn undo_restores_everything_after_two_crashes() {
     let Some((site, before)) = lived_in_site() else { return };
-    crash(&site);
-    crash(&site);
+    crash(&site, bonding());
+    crash(&site, bonding());
     assert!(matches!(site.lan.run(|| hawser_host::undo(site.dir.path())).unwrap(), Err(Error::OtherNamespace(_))));
     assert!(undo(&site).unwrap());
-    assert_state(&site, &before);
+    assert_network_state(&site.router, &before);
 }
 
 #[test]
 fn a_damaged_record_still_removes_rules_and_a_newer_one_is_refused() {
     let Some((site, before)) = lived_in_site() else { return };
-    crash(&site);
+    crash(&site, bonding());
     let record = site.dir.path().join("undo.json");
     fs::write(&record, r#"{"version": 2}"#).unwrap();
     assert!(matches!(undo(&site), Err(Error::NewerRecord { version: 2, .. })));
@@ -75,7 +60,7 @@ fn a_record_that_cannot_be_written_is_no_outage() {
     let router = Router::start(&site, bonding());
     assert_eq!(tcp_seen_as(&site.lan, ORIGIN_V4).unwrap(), PROXIED);
     site.router.run(|| router.host.stop()).unwrap().unwrap();
-    assert_state(&site, &before);
+    assert_network_state(&site.router, &before);
 }
 
 #[test]

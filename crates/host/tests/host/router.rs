@@ -2,14 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::AsRawFd;
-use std::thread;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use hawser_host::{Desired, Host, Intercept, Link, Scope, TPROXY_PORT};
 use socket2::{Domain, Socket, Type};
-use testkit::{Conversation, ECHO_PORT, Namespace, ORIGIN_V4, ORIGIN_V6, Site, wait_for};
+use testkit::{Conversation, ECHO_PORT, ORIGIN_V4, ORIGIN_V6, Site, echo_connections, wait_for, wait_until};
 
 pub const PROXIED: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 99));
 pub const ORIGINS: [IpAddr; 2] = [ORIGIN_V4, ORIGIN_V6];
@@ -88,23 +86,14 @@ impl Router {
 impl Drop for Proxy {
     fn drop(&mut self) {
         for listener in &self.tcp {
-            // SAFETY: shutdown takes no pointers, and the descriptor is open.
-            unsafe { libc::shutdown(listener.as_raw_fd(), libc::SHUT_RDWR) };
+            let _ = listener.shutdown(Shutdown::Both);
         }
     }
 }
 
 fn answer_connections(socket: &Socket) {
     socket.listen(16).unwrap();
-    let listener = TcpListener::from(socket.try_clone().unwrap());
-    thread::spawn(move || {
-        while let Ok((stream, _)) = listener.accept() {
-            thread::spawn(move || {
-                (&stream).write_all(format!("{PROXIED}:1\n").as_bytes())?;
-                io::copy(&mut &stream, &mut &stream)
-            });
-        }
-    });
+    echo_connections(socket.try_clone().unwrap().into(), |_| (PROXIED, 1).into());
 }
 
 fn echo_reply(mut packet: Vec<u8>) -> Option<Vec<u8>> {
@@ -122,11 +111,14 @@ fn echo_reply(mut packet: Vec<u8>) -> Option<Vec<u8>> {
     Some(packet)
 }
 
-pub fn datagram_socket(from: &Namespace, to: IpAddr) -> UdpSocket {
-    let socket = from.run(|| UdpSocket::bind(if to.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" })).unwrap().unwrap();
-    socket.connect((to, ECHO_PORT)).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(3))).unwrap();
-    socket
+/// Starts a router, and leaves the machine as its crash would.
+pub fn crash(site: &Site, intercept: Intercept) {
+    drop(Router::start(site, intercept));
+    wait_until("the TUN device to go", || site.router.ip("link show hawser0").is_err());
+}
+
+pub fn undo(site: &Site) -> hawser_host::Result<bool> {
+    site.router.run(|| hawser_host::undo(site.dir.path())).unwrap()
 }
 
 /// The address from which the origin sees a connection that is bound to `link`.
