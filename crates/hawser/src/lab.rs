@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use lab::scenario::quantity::{Rate, Share, Time};
 use lab::scenario::{SUITES, Scenario, Selection, System, TraceSpec};
 
+use crate::output::print;
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Bond three emulated links on this machine; needs no root and no config
@@ -159,19 +161,19 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Lab(Lab::Run(run)) => return run_scenario(run),
         Command::Lab(Lab::List) => {
             for (name, text) in SUITES {
-                println!("{name:12} {}", Scenario::parse(text, Path::new(name))?.title());
+                print(format_args!("{name:12} {}\n", Scenario::parse(text, Path::new(name))?.title()))?;
             }
         }
         Command::Lab(Lab::Show { suite }) => {
-            print!("{}", SUITES.iter().find(|known| known.0 == suite).map_or("", |known| known.1))
+            print(SUITES.iter().find(|known| known.0 == suite).map_or("", |known| known.1))?
         }
         Command::Lab(Lab::Report { results, output, only }) => {
             lab::report::write(&results, &only, &output)?;
-            println!("Wrote {}.", output.display());
+            print(format_args!("Wrote {}.\n", output.display()))?;
         }
         Command::Lab(Lab::Flight(Flight { seed, jitter, loss, json })) => {
             let flight = lab::flight::Flight::simulate(seed, jitter.map(|jitter| jitter.0), loss.0)?;
-            print!("{}", if json { flight.json()? + "\n" } else { flight.text() });
+            print(if json { flight.json()? + "\n" } else { flight.text() })?;
         }
         Command::Lab(Lab::Record(Record { config, port, rate, interface, up, duration, output })) => {
             let config = daemon::Instance::locate(config, None).config;
@@ -179,7 +181,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
             lab::record::run(&lab::record::Options { config, port, interface, output, probe })?;
         }
         Command::Lab(Lab::Trace(Trace { file, keys })) => {
-            print!("{}", lab::table::trace(&TraceSpec::from_words(&file, &keys)?.rates(Path::new(""))?));
+            print(lab::table::trace(&TraceSpec::from_words(&file, &keys)?.rates(Path::new(""))?))?;
         }
         Command::Lab(Lab::Origin { address, mptcp }) => lab::serve_origin(address, mptcp)?,
     }

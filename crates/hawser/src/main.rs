@@ -7,6 +7,7 @@ mod daemon;
 mod lab;
 mod manual;
 mod mptcp;
+mod output;
 
 use std::process::ExitCode;
 

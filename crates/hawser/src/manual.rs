@@ -1,11 +1,12 @@
 //! Shell completions and manual pages, made from the command line's own description.
 
-use std::io;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::CommandFactory;
+
+use crate::output::print;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -22,7 +23,7 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut hawser, "hawser", &mut script);
-            io::Write::write_all(&mut io::stdout(), &script)?;
+            print(String::from_utf8_lossy(&script))?;
         }
         Command::Manual { folder } => clap_mangen::generate_to(hawser, &folder)
             .with_context(|| format!("cannot write into {}", folder.display()))?,
