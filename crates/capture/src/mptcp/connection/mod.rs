@@ -71,6 +71,7 @@ impl LiveConnection {
         for side in Side::BOTH {
             self.tokens[turn(side)] = self.tokens[turn(side)].or(other.tokens[side]);
         }
+        self.events_omitted += other.events_omitted;
         for event in other.events {
             self.record(Event { subflow: event.subflow + self.subflows.len(), sender: turn(event.sender), ..event });
         }
