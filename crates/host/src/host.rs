@@ -63,7 +63,9 @@ impl Host {
             on_links: Box::new(on_links),
         };
         if let Err(error) = state.apply(desired) {
-            state.uninstall()?;
+            if let Err(also) = state.uninstall() {
+                tracing::warn!("{also}");
+            }
             return Err(error);
         }
         let state = Arc::new(Mutex::new(state));
