@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::config::Role;
-use crate::status::{LinkState, Status};
+use crate::status::{Bond, LinkState, Status};
 
 pub(super) const SAMPLES: usize = 120;
 const CHANGES: usize = 64;
@@ -66,7 +66,9 @@ impl Timeline {
                 add(&link.name, Sample { down_bps, up_bps, rtt_ms: working_rtt(link) }, link.state, &link.detail);
             }
         }
-        for router in status.routers.iter().filter(|router| router.bond.session.is_some()).take(MOST_TRACKS) {
+        // The mptcp engine reports links, but no session.
+        let was_heard = |bond: &Bond| bond.session.is_some() || !bond.links.is_empty();
+        for router in status.routers.iter().filter(|router| was_heard(&router.bond)).take(MOST_TRACKS) {
             let rtt_ms = router.bond.links.iter().filter_map(working_rtt).reduce(f64::min);
             let sample = Sample { down_bps: router.bond.down.rate_bps, up_bps: router.bond.up.rate_bps, rtt_ms };
             match router.connected {
@@ -80,7 +82,17 @@ impl Timeline {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::status::Link;
+    use crate::status::{Link, Router};
+
+    #[test]
+    fn a_router_has_a_track_once_it_has_links_even_without_a_session() {
+        let router =
+            |name: &str, links| Router { name: name.into(), connected: false, bond: Bond { links, ..Bond::default() } };
+        let routers = vec![router("unheard", Vec::new()), router("boat", vec![Link::default()])];
+        let mut timeline = Timeline::default();
+        timeline.record(&Status { role: Role::Hub, routers, ..Status::default() });
+        assert_eq!(timeline.tracks.iter().map(|track| &track.name).collect::<Vec<_>>(), ["boat"]);
+    }
 
     #[test]
     fn a_flapping_link_fills_no_more_than_its_bounds() {
