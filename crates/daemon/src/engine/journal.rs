@@ -26,7 +26,7 @@ impl Journal {
         (self.notify)(notice);
     }
 
-    /// Reports something that has just happened. However often it recurs, it is logged once.
+    /// Reports something that has just happened. However often it recurs, its first message stands.
     pub fn note(&mut self, now: Time, code: &'static str, message: impl FnOnce() -> String) {
         self.lapse(now);
         self.record(code, Some(now + PROBLEM_LIFE), message);
@@ -59,9 +59,7 @@ impl Journal {
         if let Some(known) = self.problems.iter_mut().find(|(problem, _)| problem.code == code) {
             known.1 = until;
         } else {
-            let message = message();
-            tracing::warn!(code, "{message}");
-            self.problems.push((Problem { code, message }, until));
+            self.problems.push((Problem { code, message: message() }, until));
         }
     }
 
