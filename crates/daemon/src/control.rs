@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::socket::{getsockopt, sockopt};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -139,13 +140,7 @@ impl Client {
 
     /// The daemon's process id, if it can be seen from this process's namespace.
     pub fn daemon(&self) -> Option<libc::pid_t> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut size = size_of_val(&peer) as libc::socklen_t;
-        // SAFETY: `peer` and `size` outlive the call, and `size` is the size of `peer`.
-        let result = unsafe {
-            libc::getsockopt(self.0.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut size)
-        };
-        (result == 0 && peer.pid > 0).then_some(peer.pid)
+        getsockopt(&self.0, sockopt::PeerCredentials).ok().map(|peer| peer.pid()).filter(|&pid| pid > 0)
     }
 
     pub fn ask(&self, request: &Request, patience: Duration) -> Result<Answer, Error> {

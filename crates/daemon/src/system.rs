@@ -1,7 +1,6 @@
 //! Small questions to the kernel about this process and its network.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
 use std::{fs, io};
 
 use crate::error::{Error, cannot};
@@ -14,36 +13,10 @@ pub(crate) fn kill(process: libc::pid_t) -> Result<(), Error> {
     }
 }
 
-/// Each flow holds a descriptor, and the usual soft limit is 1,024.
-pub(crate) fn raise_descriptor_limit() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` outlives both calls. If either fails, the old limit stands and running out is reported.
-    unsafe {
-        if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
-            limit.rlim_cur = limit.rlim_max;
-            libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
-        }
-    }
-}
-
 /// The index and name of every interface.
 pub(crate) fn interfaces() -> Vec<(u32, String)> {
-    let mut interfaces = Vec::new();
-    // SAFETY: the array ends with an entry whose index is 0, every entry before it has a C string for its name, and
-    // nothing of it is used after it is freed.
-    unsafe {
-        let array = libc::if_nameindex();
-        if array.is_null() {
-            return interfaces;
-        }
-        let mut entry = array;
-        while (*entry).if_index != 0 {
-            interfaces.push(((*entry).if_index, CStr::from_ptr((*entry).if_name).to_string_lossy().into_owned()));
-            entry = entry.add(1);
-        }
-        libc::if_freenameindex(array);
-    }
-    interfaces
+    let Ok(interfaces) = nix::net::if_::if_nameindex() else { return Vec::new() };
+    interfaces.iter().map(|one| (one.index(), one.name().to_string_lossy().into_owned())).collect()
 }
 
 /// The bytes that each interface has received and sent, added together.

@@ -2,10 +2,10 @@
 
 mod firewall;
 
-use std::net::{TcpListener, UdpSocket};
 use std::{fmt, fs};
 
-use nix::unistd::{AccessFlags, access, getegid};
+use nix::unistd::{AccessFlags, access};
+use proxy::{outbound, socket};
 use serde::Serialize;
 
 use crate::config::{Config, EngineKind, HubConfig, RouterConfig};
@@ -178,13 +178,7 @@ impl Report {
 
     fn hub(&mut self, config: &HubConfig, is_running: bool) {
         let address = config.listen;
-        let bind = |address| UdpSocket::bind(address).and_then(|_| TcpListener::bind(address));
-        // Like the hub itself, this falls back to IPv4 on a machine without IPv6.
-        let bound = bind(address).or_else(|error| match error.raw_os_error() {
-            Some(libc::EAFNOSUPPORT) => bind(([0; 4], address.port()).into()),
-            _ => Err(error),
-        });
-        match bound {
+        match socket::bind_udp(address).and_then(|_| socket::listen_tcp(address)) {
             _ if is_running => self.ok("port", format!("the hub listens on {address}")),
             Ok(_) => self.ok("port", format!("{address} is free")),
             Err(error) => {
@@ -192,15 +186,11 @@ impl Report {
                 self.found(Verdict::Problem, "port", format!("cannot listen on {address}: {error}"), remedy);
             }
         }
-        let range = fs::read_to_string("/proc/sys/net/ipv4/ping_group_range").unwrap_or_default();
-        match range.split_whitespace().filter_map(|group| group.parse::<u32>().ok()).collect::<Vec<_>>()[..] {
-            [first, last] if (first..=last).contains(&getegid().as_raw()) => {
-                self.ok("ping", "ping sockets are allowed")
-            }
-            _ => {
-                let remedy = r#"Run: sysctl net.ipv4.ping_group_range="0 2147483647""#;
-                self.found(Verdict::Warning, "ping", "ping sockets are denied, so pings will not cross", remedy);
-            }
+        if outbound::ping_is_denied() {
+            let remedy = r#"Run: sysctl net.ipv4.ping_group_range="0 2147483647""#;
+            self.found(Verdict::Warning, "ping", "ping sockets are denied, so pings will not cross", remedy);
+        } else {
+            self.ok("ping", "ping sockets are allowed");
         }
         if host::check_privilege().is_ok() {
             firewall::check(self, &firewall::Needs::Hub(address.port()));

@@ -28,7 +28,7 @@ use crate::error::cannot;
 use crate::state::StateFolder;
 use crate::status::{self, History, Status, describe};
 use crate::web::{self, Timeline, View};
-use crate::{Error, Instance, system};
+use crate::{Error, Instance};
 
 const TICK: Duration = Duration::from_secs(1);
 
@@ -94,7 +94,6 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
     let server = server.inspect_err(|error| warn!("no control socket, so only signals will work: {error}"));
     // The config is read once the socket is there, so that no `invite` or `revoke` falls between the two.
     let (keeper, config) = Keeper::open(&instance.config, &mut state)?;
-    system::raise_descriptor_limit();
     info!("Hawser {} starts as {}", env!("CARGO_PKG_VERSION"), config.summary());
     let web = serve_web(&config, events.clone())?;
     let role: Box<dyn Role> = match config {
