@@ -1,13 +1,13 @@
 //! The router and hub roles.
 //!
 //! An [`Instance`] names a config and a state folder. Running it starts the supervisor, which keeps the data path
-//! ([`engine`]) and the machine (the `host` crate) in step with the [`config`], and reports a [`status`].
+//! (`engine`) and the machine (the `host` crate) in step with the [`config`], and reports a [`status`].
 
 mod atomic;
 pub mod config;
 mod control;
 pub mod doctor;
-pub mod engine;
+mod engine;
 mod error;
 mod instance;
 mod serve;

@@ -1,8 +1,9 @@
-//! What every engine needs at its two ends: interception and proxy ports on the router, and outbound
-//! sockets behind the destination guard on the hub.
+//! What every engine needs at its two ends: a thread to run on, interception and proxy ports on the router, and
+//! outbound sockets behind the destination guard on the hub.
 //!
 //! Every socket made here is non-blocking, and is left to the caller's event loop.
 
+pub mod data_path;
 pub mod guard;
 pub mod negotiate;
 pub mod outbound;
@@ -11,6 +12,7 @@ pub mod resolve;
 pub mod socket;
 pub mod socks;
 pub mod transparent;
+pub mod tun;
 
 mod http;
 
@@ -30,13 +32,21 @@ pub enum Protocol {
     Icmp,
 }
 
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+impl Protocol {
+    pub const ALL: &[Self] = &[Self::Tcp, Self::Udp, Self::Icmp];
+
+    pub fn name(self) -> &'static str {
+        match self {
             Self::Tcp => "tcp",
             Self::Udp => "udp",
             Self::Icmp => "icmp",
-        })
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
     }
 }
 

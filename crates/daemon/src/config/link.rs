@@ -6,7 +6,7 @@ use bond::{Tier, UpDown};
 
 use super::section::{Error, Section, Shape};
 use super::value::choice;
-use super::{Allowance, Interface, Name, Rate, Size};
+use super::{Allowance, CarrierChoice, Interface, Name, Rate, Size};
 
 pub(super) const LINK: Shape = Shape {
     header: "[[link]]",
@@ -30,15 +30,6 @@ pub(super) const LINK: Shape = Shape {
 
 choice! {
     Profile { Standard = "standard", Iridium = "iridium" }
-}
-
-choice! {
-    CarrierChoice {
-        /// UDP, and TCP while UDP is blocked or throttled.
-        Auto = "auto",
-        Udp = "udp",
-        Tcp = "tcp",
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

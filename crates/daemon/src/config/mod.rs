@@ -18,7 +18,7 @@ use std::path::Path;
 
 pub use edit::{EditError, init, invite, revoke};
 pub use hub::{HubConfig, RouterEntry};
-pub use link::{CarrierChoice, LinkEntry, Profile, Quota};
+pub use link::{LinkEntry, Profile, Quota};
 pub use quantity::{Allowance, Period, Rate, Size};
 pub(crate) use router::MOST_LINKS;
 pub use router::{HubEntry, RouterConfig, WithoutHub};
@@ -29,6 +29,8 @@ use value::choice;
 pub(crate) use value::nearest;
 pub use value::{Endpoint, Interface, Mac, Name};
 pub use web::WebConfig;
+
+pub use crate::engine::CarrierChoice;
 
 /// The version of the format that this program reads and writes.
 pub const VERSION: u32 = 1;

@@ -124,6 +124,7 @@ macro_rules! read_by_name {
 }
 pub(super) use read_by_name;
 read_by_name!(bond::Mode, bond::SchedulerKind, bond::CongestionKind, bond::Tier, bond::Priority);
+read_by_name!(proxy::Protocol, crate::engine::CarrierChoice);
 
 /// Declares a choice with its names in configs and in JSON. The first is the default.
 macro_rules! choice {
@@ -154,16 +155,6 @@ macro_rules! choice {
     };
 }
 pub(super) use choice;
-
-impl FromValue for proxy::Protocol {
-    fn from_value(value: &Value) -> Result<Self, String> {
-        choose(value, &[Self::Tcp, Self::Udp, Self::Icmp], |protocol| match protocol {
-            Self::Tcp => "tcp",
-            Self::Udp => "udp",
-            Self::Icmp => "icmp",
-        })
-    }
-}
 
 /// A 256-bit key, written in Base64.
 impl FromValue for [u8; 32] {

@@ -17,15 +17,15 @@ mod usage;
 
 use std::io;
 use std::net::SocketAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, mpsc};
-use std::thread::{self, JoinHandle};
+use std::sync::Arc;
 
 use mio::{Poll, Waker};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
+pub use proxy::data_path::Counters;
+use proxy::data_path::Thread;
 
-use reactor::{Command, Reactor, Role};
+use reactor::{Command, Reactor, Role, Running};
 pub use report::*;
 pub use settings::*;
 
@@ -62,11 +62,7 @@ fn listen_remedy(cause: &io::Error) -> &'static str {
 }
 
 /// A running data path. Dropping it resets its flows, tells the peer and ends the thread.
-pub struct Engine<S> {
-    commands: mpsc::Sender<Command<S>>,
-    waker: Arc<Waker>,
-    thread: Option<JoinHandle<()>>,
-}
+pub struct Engine<S>(Thread<Command<S>>);
 
 /// Returns once the router's ports are bound.
 pub fn start_router(
@@ -91,56 +87,25 @@ impl<S: Send + 'static> Engine<S> {
     ) -> Result<Self, Error> {
         let poll = Poll::new()?;
         let waker = Arc::new(Waker::new(poll.registry(), reactor::WAKER)?);
-        let (commands, inbox) = mpsc::channel();
-        let (started, outcome) = mpsc::channel::<Result<(), Error>>();
         let own_waker = Arc::clone(&waker);
-        let thread = thread::Builder::new().name("data-path".into()).spawn(move || {
-            let prepare = || -> Result<_, Error> {
-                core.map(pin).transpose()?;
-                let mut reactor = Reactor::new(poll, own_waker, notify)?;
-                let mut role = make_role(&mut reactor)?;
-                role.apply(&mut reactor, settings)?;
-                Ok((reactor, role))
-            };
-            let (mut reactor, mut role) = match prepare() {
-                Ok(prepared) => prepared,
-                Err(error) => return drop(started.send(Err(error))),
-            };
-            let _ = started.send(Ok(()));
-            match catch_unwind(AssertUnwindSafe(|| reactor.run(&mut role, &inbox))) {
-                Ok(Ok(())) => {}
-                Ok(Err(error)) => reactor.journal.tell(Notice::Failed(error.to_string())),
-                Err(_) => reactor.journal.tell(Notice::Failed("the data path panicked, which is a bug".into())),
-            }
-        })?;
-        outcome.recv().map_err(|_| Error::Stopped)??;
-        Ok(Self { commands, waker, thread: Some(thread) })
+        let prepare = move || -> Result<_, Error> {
+            core.map(pin).transpose()?;
+            let mut reactor = Reactor::new(poll, own_waker, notify)?;
+            let mut role = make_role(&mut reactor)?;
+            role.apply(&mut reactor, settings)?;
+            Ok(Running { role, reactor })
+        };
+        Thread::start(move || waker.wake(), prepare)?.map(Self)
     }
 
     /// Moves to this state, disturbing only what differs. After an error nothing has changed.
     pub fn apply(&self, settings: S) -> Result<(), Error> {
-        self.ask(|reply| Command::Apply(Box::new(settings), reply))?
+        self.0.remote.ask(|reply| Command::Apply(Box::new(settings), reply)).ok_or(Error::Stopped)?
     }
 
     /// With `busiest` above zero, that many flows and devices are listed, at the cost of a visit to every flow.
     pub fn snapshot(&self, busiest: usize) -> Result<Snapshot, Error> {
-        self.ask(|reply| Command::Snapshot(busiest, reply))
-    }
-
-    fn ask<T>(&self, command: impl FnOnce(mpsc::Sender<T>) -> Command<S>) -> Result<T, Error> {
-        let (reply, answer) = mpsc::channel();
-        self.commands.send(command(reply)).map_err(|_| Error::Stopped)?;
-        self.waker.wake()?;
-        answer.recv().map_err(|_| Error::Stopped)
-    }
-}
-
-impl<S> Drop for Engine<S> {
-    fn drop(&mut self) {
-        let _ = self.commands.send(Command::Stop);
-        if let (Ok(()), Some(thread)) = (self.waker.wake(), self.thread.take()) {
-            let _ = thread.join();
-        }
+        self.0.remote.ask(|reply| Command::Snapshot(busiest, reply)).ok_or(Error::Stopped)
     }
 }
 

@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use bond::Carrier;
 use proxy::Protocol;
 
+use super::Counters;
+
 /// A change of state, sent once when it happens.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Notice {
@@ -37,7 +39,7 @@ pub struct Snapshot {
     pub busy: f64,
     /// On a router: the hub has lately said that its own data path has no time to spare.
     pub hub_is_busy: bool,
-    /// A router has at most one, with its hub; a hub has one for each connected router.
+    /// A router has one, with its hub; a hub has one for each connected router.
     pub sessions: Vec<SessionSnapshot>,
     pub counters: Counters,
     /// Packets that were malformed, unauthenticated or replayed.
@@ -93,21 +95,9 @@ pub struct DeviceSnapshot {
     pub rate: f64,
 }
 
-/// Totals since the start.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    pub flows_opened: u64,
-    pub flows_blocked_by_rule: u64,
-    pub flows_refused_by_guard: u64,
-    pub flows_refused_by_limit: u64,
-    /// UDP datagrams and pings for which there was no room or no socket.
-    pub datagrams_dropped: u64,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
-    /// Stable: `ping-denied`, `forward-refused`, `hub-limit`, `router-limit`, `too-many-links`,
-    /// `hub-incompatible` or `out-of-descriptors`.
+    /// The name of a [`Code`](crate::status::Code).
     pub code: &'static str,
     /// The cause and its remedy.
     pub message: String,

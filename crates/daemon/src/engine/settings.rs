@@ -1,6 +1,6 @@
 //! What the supervisor tells the data path, as plain values that owe nothing to the config file.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -32,10 +32,8 @@ pub struct Intercept {
 }
 
 /// Everything about a router that can change while it runs. Flows survive every change but that of the hub's key.
-#[derive(Clone, Default)]
 pub struct RouterSettings {
-    /// Absent while no hub's address is known; new flows are then refused.
-    pub hub: Option<HubTarget>,
+    pub hub: HubTarget,
     /// The links that exist and may be used now. One that is left out has its data resent on the others.
     pub links: Vec<LinkSettings>,
     pub rules: Vec<Rule>,
@@ -61,8 +59,6 @@ pub struct LinkSettings {
     pub device: Option<String>,
     /// Changes when the interface is made again or its addresses change; the link then gets a fresh socket.
     pub generation: u64,
-    /// The address to send from, for when the link cannot be bound to a device.
-    pub local_address: Option<IpAddr>,
     /// The mark that selects this link's routing table.
     pub mark: Option<u32>,
     /// Whether the link has a route for IPv4, and for IPv6.
@@ -85,6 +81,18 @@ pub enum CarrierChoice {
     Auto,
     Udp,
     Tcp,
+}
+
+impl CarrierChoice {
+    pub const ALL: &[Self] = &[Self::Auto, Self::Udp, Self::Tcp];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Udp => "udp",
+            Self::Tcp => "tcp",
+        }
+    }
 }
 
 /// A flow matches if it meets every condition; an empty list is no condition. For each of the

@@ -97,7 +97,7 @@ pub(crate) fn bond(role: Role, session: &SessionSnapshot, history: &History, bus
     let busiest = session.flows.iter().map(|flow| {
         let [up_bytes, down_bytes] = up_down(role, [flow.sent, flow.received]);
         Flow {
-            protocol: format!("{:?}", flow.protocol).to_lowercase(),
+            protocol: flow.protocol.to_string(),
             source: flow.source,
             destination: flow.destination.clone(),
             up_bytes,

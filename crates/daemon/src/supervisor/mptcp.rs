@@ -10,7 +10,7 @@ use mptcp::engine::{self as kernel, Engine, FlowReport, LinkReport, Report, Sess
 use super::data_path::DataPath;
 use crate::Error;
 use crate::config::{HubConfig, RouterConfig};
-use crate::engine::{Counters, FlowSnapshot, HubSettings, LinkSettings, LinkSnapshot, Notice, Notify, Problem};
+use crate::engine::{FlowSnapshot, HubSettings, LinkSettings, LinkSnapshot, Notice, Notify, Problem};
 use crate::engine::{RouterSettings, SessionSnapshot, Snapshot};
 use crate::status::{LimitCode, Status};
 
@@ -51,9 +51,8 @@ impl<Ours: Into<Theirs>, Theirs: Send + 'static> DataPath<Ours> for Engine<Their
 
 impl From<RouterSettings> for kernel::RouterSettings {
     fn from(settings: RouterSettings) -> Self {
-        let addresses = settings.hub.as_ref().map_or(&[][..], |hub| &hub.addresses);
-        let links = settings.links.iter().map(|link| link_settings(link, addresses)).collect();
-        Self { hub: settings.hub.map(|hub| hub.key.0), links, tun: settings.tun }
+        let links = settings.links.iter().map(|link| link_settings(link, &settings.hub.addresses)).collect();
+        Self { hub: settings.hub.key.0, links, tun: settings.tun }
     }
 }
 
@@ -103,17 +102,10 @@ fn relay(notify: Notify) -> kernel::Notify {
 }
 
 fn snapshot(report: Report) -> Snapshot {
-    let counters = report.counters;
     Snapshot {
         sessions: report.sessions.into_iter().map(session).collect(),
-        counters: Counters {
-            flows_opened: counters.flows_opened,
-            flows_refused_by_guard: counters.flows_refused_by_guard,
-            flows_refused_by_limit: counters.flows_refused_by_limit,
-            datagrams_dropped: counters.datagrams_dropped,
-            ..Counters::default()
-        },
-        dropped: bond::DropCounters { malformed: counters.messages_malformed, ..Default::default() },
+        counters: report.counters,
+        dropped: bond::DropCounters { malformed: report.messages_malformed, ..Default::default() },
         problems: report.problems.into_iter().map(|(code, message)| Problem { code, message }).collect(),
         ..Snapshot::default()
     }

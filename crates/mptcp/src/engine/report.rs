@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use super::Counters;
 use crate::wireguard::Transfer;
 
 /// A change of state, sent once when it happens.
@@ -21,6 +22,7 @@ pub struct Report {
     /// A router has one, with its hub; a hub has one for each router that it has heard from.
     pub sessions: Vec<SessionReport>,
     pub counters: Counters,
+    pub messages_malformed: u64,
     /// Each with a stable code.
     pub problems: Vec<(&'static str, String)>,
 }
@@ -58,15 +60,6 @@ pub struct FlowReport {
     pub received: u64,
     /// Bytes a second, both ways together, since the flow was last looked at.
     pub rate: f64,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    pub flows_opened: u64,
-    pub flows_refused_by_guard: u64,
-    pub flows_refused_by_limit: u64,
-    pub datagrams_dropped: u64,
-    pub messages_malformed: u64,
 }
 
 pub(super) fn keep_busiest(flows: &mut Vec<FlowReport>, count: usize) {

@@ -18,10 +18,9 @@ pub struct RouterSetup {
     pub direct: bool,
 }
 
-#[derive(Clone, Default)]
 pub struct RouterSettings {
     /// The hub's public key.
-    pub hub: Option<Key>,
+    pub hub: Key,
     pub links: Vec<LinkSettings>,
     /// Where pings arrive, and where everything for the LAN but TCP is written.
     pub tun: Option<Arc<OwnedFd>>,

@@ -17,7 +17,6 @@ const MAX_DEVICES: usize = 4096;
 #[derive(Default)]
 pub struct Admission {
     pub rules: Rules,
-    pub has_hub: bool,
     devices: HashMap<IpAddr, u16>,
 }
 
@@ -40,9 +39,6 @@ impl Admission {
             reactor.journal.counters.flows_blocked_by_rule += 1;
             return Err(refusal::BLOCKED);
         };
-        if !self.has_hub {
-            return Err(ResetCode::SESSION_LOST);
-        }
         match session.open(reactor.now, address.opening(policy, confirm)) {
             Ok(flow) => {
                 reactor.journal.counters.flows_opened += 1;

@@ -7,14 +7,15 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bond::{Event, FlowId, ResetCode, Session, Time};
+use proxy::tun::Tun;
 use proxy::{Destination, Protocol, packet, socks, transparent};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use socket2::SockRef;
 
 use super::admission::Admission;
+use super::associations::Associations;
 use super::run::Run;
-use super::tun::Tun;
 use crate::engine::address::Address;
 use crate::engine::reactor::{Key, Reactor};
 use crate::engine::refusal;
@@ -123,7 +124,7 @@ impl Datagrams {
             }
             Err(code) => {
                 reactor.journal.counters.datagrams_dropped += 1;
-                report(&mut self.tun, reactor.now, &pair, sequence, code);
+                report(&mut self.tun, &pair, sequence, code);
             }
         }
     }
@@ -208,7 +209,7 @@ impl Datagrams {
     fn refused(&mut self, reactor: &mut Reactor, slot: usize, code: ResetCode) {
         let has_room = self.flows.len() - self.by_id.len() < MAX_REFUSALS;
         let flow = &mut self.flows[slot];
-        flow.report(&mut self.tun, reactor.now, code);
+        flow.report(&mut self.tun, code);
         if refusal::icmp(code).is_none() || !has_room || matches!(flow.way, Way::Forward(_)) {
             return self.remove(slot);
         }
@@ -228,7 +229,7 @@ impl Datagrams {
                     flow.usage.received += payload.len() as u64;
                     reactor.journal.counters.datagrams_dropped += flow.deliver(&self.tun, &mut self.run, payload);
                 }
-                Err(code) => flow.report(&mut self.tun, reactor.now, code),
+                Err(code) => flow.report(&mut self.tun, code),
             }
         }
         if let Way::Socket(socket) = &flow.way {
@@ -325,17 +326,17 @@ impl Flow {
         u64::from(!sent)
     }
 
-    fn report(&self, tun: &mut Tun, now: Time, code: ResetCode) {
+    fn report(&self, tun: &mut Tun, code: ResetCode) {
         match self.way {
-            Way::Ping { last_sequence } => report(tun, now, &self.pair, last_sequence, code),
+            Way::Ping { last_sequence } => report(tun, &self.pair, last_sequence, code),
             Way::Forward(_) => {}
-            _ => report(tun, now, &self.pair, 0, code),
+            _ => report(tun, &self.pair, 0, code),
         }
     }
 }
 
 /// Sends the inside end an ICMP error. SOCKS has no such thing.
-fn report(tun: &mut Tun, now: Time, pair: &Pair, sequence: u16, code: ResetCode) {
+fn report(tun: &mut Tun, pair: &Pair, sequence: u16, code: ResetCode) {
     let (&Destination::Address(outside), 0, Some(why)) = (&pair.outside, pair.relay, refusal::icmp(code)) else {
         return;
     };
@@ -343,33 +344,5 @@ fn report(tun: &mut Tun, now: Time, pair: &Pair, sequence: u16, code: ResetCode)
         Protocol::Icmp => packet::echo_request(pair.inside.ip(), outside.ip(), pair.inside.port(), sequence),
         _ => packet::udp(pair.inside, outside, &[]),
     };
-    tun.refuse(now, &offender.unwrap_or_default(), why);
-}
-
-/// Gives each inside address and port a small number, which it keeps while it has a flow.
-#[derive(Default)]
-struct Associations {
-    flow_counts: Slab<usize>,
-    numbers: HashMap<SocketAddr, usize>,
-}
-
-impl Associations {
-    /// The number that `inside` has, or will get if it joins next.
-    fn number(&self, inside: SocketAddr) -> u32 {
-        self.numbers.get(&inside).copied().unwrap_or(self.flow_counts.vacant_key()) as u32
-    }
-
-    fn join(&mut self, inside: SocketAddr) {
-        let number = *self.numbers.entry(inside).or_insert_with(|| self.flow_counts.insert(0));
-        self.flow_counts[number] += 1;
-    }
-
-    fn leave(&mut self, inside: SocketAddr) {
-        let Some(&number) = self.numbers.get(&inside) else { return };
-        self.flow_counts[number] -= 1;
-        if self.flow_counts[number] == 0 {
-            self.flow_counts.remove(number);
-            self.numbers.remove(&inside);
-        }
-    }
+    tun.refuse(&offender.unwrap_or_default(), why);
 }

@@ -1,6 +1,7 @@
 //! The router's side: flows from the LAN go into one session, whose packets go out on the links.
 
 mod admission;
+mod associations;
 mod datagrams;
 mod fallback;
 mod flows;
@@ -8,10 +9,10 @@ mod forwards;
 mod intercept;
 mod link;
 mod links;
+mod pings;
 mod proxy_port;
 mod rules;
 mod run;
-mod tun;
 
 use std::time::Duration;
 
@@ -34,8 +35,8 @@ pub struct Router {
     key: SecretKey,
     limits: bond::Limits,
     options: bond::Options,
+    /// Absent until the first settings, when `bond` is only a stand-in.
     hub: Option<(PublicKey, GateKey)>,
-    /// While there is no hub it has no links and no flows.
     bond: bond::Router,
     reachable: bool,
     has_had_session: bool,
@@ -45,6 +46,7 @@ pub struct Router {
     forwards: Forwards,
     interception: Option<Interception>,
     proxy_port: ProxyPort,
+    tun_reader: proxy::packet::Reader,
 }
 
 impl Router {
@@ -53,7 +55,7 @@ impl Router {
         let intercept = setup.intercept.as_ref();
         let options = bond::Options::default();
         Ok(Self {
-            bond: new_bond(reactor, &setup.key, None, options, setup.limits),
+            bond: new_bond(reactor, &setup.key, (setup.key.public(), setup.key.gate()), options, setup.limits),
             key: setup.key,
             limits: setup.limits,
             options,
@@ -66,16 +68,16 @@ impl Router {
             forwards: Forwards::new(intercept.map(|intercept| intercept.forward_mark)),
             interception: intercept.map(|intercept| Interception::new(reactor, intercept)).transpose()?,
             proxy_port: ProxyPort::default(),
+            tun_reader: proxy::packet::Reader::default(),
         })
     }
 
-    fn change_hub(&mut self, reactor: &mut Reactor, hub: Option<(PublicKey, GateKey)>) {
+    fn change_hub(&mut self, reactor: &mut Reactor, hub: (PublicKey, GateKey)) {
         self.reset_flows(reactor);
         self.links.transmit(reactor, &mut self.bond);
         self.links.clear(reactor, &mut self.bond);
-        self.bond = new_bond(reactor, &self.key, hub.as_ref(), self.options, self.limits);
-        self.flows.admission.has_hub = hub.is_some();
-        self.hub = hub;
+        self.bond = new_bond(reactor, &self.key, hub.clone(), self.options, self.limits);
+        self.hub = Some(hub);
         self.has_had_session = false;
         self.set_reachable(reactor, false);
         reactor.journal.clear("hub-incompatible");
@@ -145,11 +147,10 @@ impl Router {
 fn new_bond(
     reactor: &Reactor,
     key: &SecretKey,
-    hub: Option<&(PublicKey, GateKey)>,
+    (hub, gate): (PublicKey, GateKey),
     options: bond::Options,
     limits: bond::Limits,
 ) -> bond::Router {
-    let (hub, gate) = hub.cloned().unwrap_or_else(|| (key.public(), key.gate()));
     let (key, fast_aes, seed) = (key.clone(), super::has_fast_aes(), rand::random());
     bond::Router::new(reactor.now, RouterConfig { key, hub, gate, options, limits, fast_aes, seed })
 }
@@ -161,19 +162,17 @@ impl Role for Router {
         // All that can fail comes first.
         let rules = Rules::new(settings.rules)?;
         self.proxy_port.listen(reactor, settings.proxy)?;
-        self.flows.datagrams.tun.replace(reactor, settings.tun);
+        pings::set_device(reactor, &mut self.flows.datagrams.tun, settings.tun);
 
         if std::mem::replace(&mut self.options, settings.options) != self.options {
             self.bond.set_options(reactor.now, self.options);
         }
-        let (hub, addresses, links) = match settings.hub {
-            Some(HubTarget { key, gate, addresses }) => (Some((key, gate)), addresses, settings.links),
-            None => Default::default(),
-        };
-        if hub != self.hub {
+        let HubTarget { key, gate, addresses } = settings.hub;
+        let hub = (key, gate);
+        if self.hub.as_ref() != Some(&hub) {
             self.change_hub(reactor, hub);
         }
-        self.links.apply(reactor, &mut self.bond, links, &addresses, &rules);
+        self.links.apply(reactor, &mut self.bond, settings.links, &addresses, &rules);
         self.flows.set_rules(self.bond.session(), rules);
         self.forwards.set(reactor, self.bond.session(), settings.forwards);
         if self.has_had_session {
@@ -192,7 +191,7 @@ impl Role for Router {
             (Key::Datagrams(slot), _) => flows.datagrams.handle(reactor, session, slot),
             (Key::InterceptedTcp(family), Some(ports)) => ports.accept(reactor, session, flows, family),
             (Key::InterceptedUdp(family), Some(ports)) => ports.receive(reactor, session, flows, family),
-            (Key::Tun, _) => tun::receive(reactor, session, flows),
+            (Key::Tun, _) => pings::receive(reactor, session, flows, &mut self.tun_reader),
             (Key::ProxyListener, _) => self.proxy_port.accept(reactor),
             (Key::ProxyClient(slot), _) => self.proxy_port.handle(reactor, session, flows, slot),
             (Key::Forwards, _) if self.has_had_session => self.forwards.request(reactor, session),
@@ -221,9 +220,14 @@ impl Role for Router {
         let (flows, devices) = usage::busiest(reactor.now, busiest, usages);
         let session =
             SessionSnapshot { name: String::new(), links: self.links.snapshot(&stats), stats, flows, devices };
-        let sessions = self.hub.is_some().then_some(session).into_iter().collect();
         let hub_is_busy = reactor.now < self.hub_is_busy_until;
-        Snapshot { sessions, dropped, hub_is_busy, proxy: self.proxy_port.address(), ..Snapshot::default() }
+        Snapshot {
+            sessions: vec![session],
+            dropped,
+            hub_is_busy,
+            proxy: self.proxy_port.address(),
+            ..Snapshot::default()
+        }
     }
 
     fn reset_flows(&mut self, reactor: &mut Reactor) {

@@ -9,7 +9,7 @@ use tracing::info;
 
 use super::quota::Quotas;
 use crate::Error;
-use crate::config::{self, CarrierChoice, LinkEntry, Profile, RouterConfig};
+use crate::config::{self, LinkEntry, Profile, RouterConfig};
 use crate::engine;
 use crate::state::StateFolder;
 
@@ -75,17 +75,12 @@ impl Link {
         engine::LinkSettings {
             device: device.map(|device| device.name.clone()),
             generation: BuildHasherDefault::<DefaultHasher>::default().hash_one(identity),
-            local_address: None,
             mark: device.and_then(|device| device.mark),
             ipv4: device.is_none_or(|device| device.v4.is_some()),
             ipv6: device.is_none_or(|device| device.v6.is_some()),
             mtu: device.map(|device| u16::try_from(device.mtu).unwrap_or(u16::MAX)),
             hub_address: self.entry.hub,
-            carrier: match self.entry.carrier {
-                CarrierChoice::Auto => engine::CarrierChoice::Auto,
-                CarrierChoice::Udp => engine::CarrierChoice::Udp,
-                CarrierChoice::Tcp => engine::CarrierChoice::Tcp,
-            },
+            carrier: self.entry.carrier,
             bond: bond::LinkSettings { idle_budget: settings.idle_budget.filter(|_| !calling), ..settings },
         }
     }

@@ -32,11 +32,11 @@ impl Site {
         let hub = &config.hubs[self.hubs.index];
         let forwards = config.forwards.iter();
         RouterSettings {
-            hub: Some(HubTarget {
+            hub: HubTarget {
                 key: hub.public_key,
                 gate: hub.invitation_key.clone(),
                 addresses: self.hubs.addresses(hub),
-            }),
+            },
             links: self
                 .links
                 .current

@@ -21,8 +21,7 @@ use self::streams::Stream;
 use super::identity::{HUB_ADDRESS, HUB_SERVICE, RouterId};
 use super::installation::{End, INTERFACE_PREFIX, Installation, USUAL_MTU};
 use super::relay::{self, CHUNK, Leg, Progress};
-use super::router::flow_life;
-use super::wire::Message;
+use super::wire::{Message, flow_life};
 use super::{Counters, HubSettings, HubSetup, MAX_LINKS, Notice, Reactor, Report, Role, SessionReport, Source};
 use super::{batch, keep_busiest};
 use crate::Result;
@@ -38,6 +37,7 @@ pub(super) struct Hub {
     datagrams: Datagrams,
     sessions: HashMap<RouterId, Session>,
     gate: Gate,
+    messages_malformed: u64,
     installation: Installation,
     tunnel: Box<dyn Tunnel>,
     setup: HubSetup,
@@ -110,6 +110,7 @@ impl Hub {
             datagrams: Datagrams::default(),
             sessions: HashMap::new(),
             gate: Gate::default(),
+            messages_malformed: 0,
             installation,
             tunnel,
             setup,
@@ -188,7 +189,7 @@ impl Hub {
             Some(message @ Message::Ping { flow, remote, .. }) => {
                 self.forward(router, from, &message, flow, (remote, 0).into())
             }
-            _ => self.gate.counters.messages_malformed += 1,
+            _ => self.messages_malformed += 1,
         }
         Ok(())
     }
@@ -317,6 +318,7 @@ impl Role for Hub {
         Report {
             sessions: sessions.into_values().collect(),
             counters: self.gate.counters,
+            messages_malformed: self.messages_malformed,
             problems: full.chain(denied).collect(),
         }
     }

@@ -1,17 +1,13 @@
 //! The router's UDP and ping flows. Whatever comes back is written to the TUN device as a whole IP packet.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Write;
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use proxy::packet::{self, Unreachable};
+use proxy::tun::Tun;
 
-use crate::engine::wire::Message;
-
-/// RFC 4787 recommends five minutes for a mapping. The hub's sockets last as long.
-const FLOW_LIFE: Duration = Duration::from_secs(300);
+use crate::engine::wire::{Message, flow_life};
 
 /// What the hub keeps one socket for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,7 +17,7 @@ pub(super) enum Inside {
 }
 
 pub(super) struct Datagrams {
-    pub tun: Option<File>,
+    pub tun: Tun,
     numbers: HashMap<Inside, u32>,
     flows: HashMap<u32, (Inside, Instant)>,
     next_number: u32,
@@ -30,7 +26,7 @@ pub(super) struct Datagrams {
 
 impl Datagrams {
     pub fn new(most: usize) -> Self {
-        Self { tun: None, numbers: HashMap::new(), flows: HashMap::new(), next_number: 0, most }
+        Self { tun: Tun::default(), numbers: HashMap::new(), flows: HashMap::new(), next_number: 0, most }
     }
 
     pub fn len(&self) -> usize {
@@ -54,7 +50,6 @@ impl Datagrams {
         Some(number)
     }
 
-    /// A full table keeps its flows for less time, since most are DNS queries that were answered long ago.
     pub fn expire(&mut self, now: Instant) {
         let life = flow_life(self.flows.len(), self.most);
         self.flows.retain(|_, (_, used)| now - *used < life);
@@ -68,29 +63,21 @@ impl Datagrams {
         };
         let Some((inside, used)) = self.flows.get_mut(flow) else { return false };
         *used = Instant::now();
-        let packet = match (*message, *inside) {
-            (Message::Udp { remote, payload, .. }, Inside::Udp(client)) => packet::udp(remote, client, payload),
+        match (*message, *inside) {
+            (Message::Udp { remote, payload, .. }, Inside::Udp(client)) => {
+                self.tun.write(packet::udp(remote, client, payload))
+            }
             (Message::Ping { body, .. }, Inside::Ping { source, identifier, destination }) => {
-                packet::echo_reply(destination, source, identifier, body)
+                self.tun.write(packet::echo_reply(destination, source, identifier, body))
             }
             (Message::Refused { remote, .. }, Inside::Udp(client)) => {
-                packet::udp(client, remote, &[]).and_then(|offender| packet::unreachable(&offender, Unreachable::Port))
+                packet::udp(client, remote, &[]).is_some_and(|offender| self.tun.refuse(&offender, Unreachable::Port))
             }
             (Message::Refused { .. }, Inside::Ping { source, identifier, destination }) => {
                 let offender = packet::echo_request(source, destination, identifier, 0);
-                offender.and_then(|offender| packet::unreachable(&offender, Unreachable::Prohibited))
+                offender.is_some_and(|offender| self.tun.refuse(&offender, Unreachable::Prohibited))
             }
-            _ => None,
-        };
-        self.write(packet)
+            _ => false,
+        }
     }
-
-    pub fn write(&self, packet: Option<Vec<u8>>) -> bool {
-        let (Some(packet), Some(mut tun)) = (packet, self.tun.as_ref()) else { return false };
-        packet::fragments(packet).iter().all(|fragment| tun.write(fragment).is_ok())
-    }
-}
-
-pub(in crate::engine) fn flow_life(open: usize, most: usize) -> Duration {
-    if open > most / 4 * 3 { FLOW_LIFE / 10 } else { FLOW_LIFE }
 }

@@ -53,9 +53,9 @@ impl Links {
         }
     }
 
-    pub fn set(&mut self, hub: Option<Key>, wanted: Vec<LinkSettings>) -> Result<()> {
-        let hub_changed = std::mem::replace(&mut self.hub, hub) != hub;
-        if let Some(hub) = hub.filter(|_| hub_changed) {
+    pub fn set(&mut self, hub: Key, wanted: Vec<LinkSettings>) -> Result<()> {
+        let hub_changed = self.hub.replace(hub) != Some(hub);
+        if hub_changed {
             self.link_keys = link_keys(self.key, hub);
         }
         for link in &mut self.all {

@@ -6,7 +6,7 @@ mod link;
 mod links;
 mod streams;
 
-use std::io::{self, Read};
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
@@ -15,7 +15,6 @@ use mio::{Interest, Token};
 use proxy::packet::{self, Packet, Unreachable};
 use proxy::transparent;
 
-pub(super) use self::datagrams::flow_life;
 use self::datagrams::{Datagrams, Inside};
 use self::links::Links;
 use self::streams::Streams;
@@ -42,6 +41,7 @@ pub(super) struct Router {
     links: Links,
     most_flows: usize,
     counters: Counters,
+    messages_malformed: u64,
     buffer: Vec<u8>,
     packets: packet::Reader,
     reachable: bool,
@@ -80,6 +80,7 @@ impl Router {
             links: Links::new(installation, setup.key, setup.direct),
             most_flows: setup.most_flows,
             counters: Counters::default(),
+            messages_malformed: 0,
             buffer: vec![0; proxy::MAX_DATAGRAM],
             packets: packet::Reader::default(),
             reachable: false,
@@ -131,9 +132,7 @@ impl Router {
     }
 
     fn take_packet(&mut self, reader: &mut packet::Reader, buffer: &mut [u8]) -> io::Result<()> {
-        // A device that was deleted fails for ever, and must not keep the loop busy.
-        let length =
-            self.datagrams.tun.as_ref().and_then(|mut tun| tun.read(buffer).ok()).ok_or(io::ErrorKind::WouldBlock)?;
+        let length = self.datagrams.tun.read(buffer)?;
         match reader.read(&buffer[..length]) {
             Packet::Ping(ping) => {
                 let inside =
@@ -141,7 +140,7 @@ impl Router {
                 self.send_datagram(inside, |flow| Message::Ping { flow, remote: ping.destination, body: ping.body });
             }
             Packet::Unsupported => {
-                self.datagrams.write(packet::unreachable(&buffer[..length], Unreachable::Protocol));
+                self.datagrams.tun.refuse(&buffer[..length], Unreachable::Protocol);
             }
             Packet::Ignored => {}
         }
@@ -163,7 +162,7 @@ impl Router {
                 self.judge(Instant::now());
             }
             Some(message) => self.counters.datagrams_dropped += u64::from(!self.datagrams.deliver(&message)),
-            None => self.counters.messages_malformed += 1,
+            None => self.messages_malformed += 1,
         }
         Ok(())
     }
@@ -209,12 +208,11 @@ impl Role for Router {
     type Settings = RouterSettings;
 
     fn apply(&mut self, settings: RouterSettings) -> Result<()> {
-        if let (None, Some(tun)) = (&self.datagrams.tun, &settings.tun) {
-            let tun = tun.try_clone().cannot("use the TUN device")?;
+        if let (None, Some(tun)) = (&self.datagrams.tun.device, settings.tun) {
             self.reactor.watch(&tun, Source::Tun.into(), Interest::READABLE).cannot("watch the TUN device")?;
-            self.datagrams.tun = Some(tun.into());
+            self.datagrams.tun.device = Some(tun);
         }
-        if settings.hub != self.links.hub {
+        if Some(settings.hub) != self.links.hub {
             self.streams.forget_hub();
             (self.hub_life, self.hub_has_ipv6) = (None, None);
         }
@@ -264,7 +262,12 @@ impl Role for Router {
             session.busiest = self.streams.reports();
             keep_busiest(&mut session.busiest, busiest);
         }
-        Report { sessions: vec![session], counters: self.counters, problems: self.problems() }
+        Report {
+            sessions: vec![session],
+            counters: self.counters,
+            messages_malformed: self.messages_malformed,
+            problems: self.problems(),
+        }
     }
 }
 

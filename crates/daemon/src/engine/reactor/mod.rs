@@ -3,8 +3,11 @@
 //! A turn serves the links first, then other work for at most [`TURN`], and then transmits. A handler does a
 //! bounded amount and defers the rest, so that acknowledgements and pacing stay punctual under any load.
 
+mod load;
+mod timers;
+
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::{Arc, mpsc};
@@ -14,10 +17,13 @@ use bond::Time;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
+use proxy::data_path::{EventLoop, Inbox};
 use rustc_hash::FxHashMap;
 
+use self::load::{Load, time_runnable};
+use self::timers::Timers;
 use super::journal::Journal;
-use super::{Error, Notify, Snapshot};
+use super::{Error, Notice, Notify, Snapshot};
 
 pub const WAKER: Token = Token(usize::MAX);
 const ALARM: Token = Token(usize::MAX - 1);
@@ -25,7 +31,6 @@ const TURN: Duration = Duration::from_micros(500);
 /// Datagrams or connections taken from one socket before the others have their turn.
 pub const BATCH: usize = 32;
 const SCRATCH: usize = 256 << 10;
-const BUSY_WINDOW: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Which of a hub's routers something belongs to; always 0 on a router.
@@ -71,7 +76,6 @@ pub struct Ready {
 pub enum Command<S> {
     Apply(Box<S>, mpsc::Sender<Result<(), Error>>),
     Snapshot(usize, mpsc::Sender<Snapshot>),
-    Stop,
 }
 
 /// The router's or the hub's side of the data path.
@@ -84,6 +88,23 @@ pub trait Role {
     fn flush(&mut self, reactor: &mut Reactor);
     fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot;
     fn reset_flows(&mut self, reactor: &mut Reactor);
+}
+
+pub struct Running<R> {
+    pub role: R,
+    pub reactor: Reactor,
+}
+
+impl<R: Role> EventLoop for Running<R> {
+    type Command = Command<R::Settings>;
+
+    fn run(&mut self, inbox: &Inbox<Self::Command>) -> io::Result<()> {
+        self.reactor.run(&mut self.role, inbox)
+    }
+
+    fn report_failure(&self, why: String) {
+        self.reactor.journal.tell(Notice::Failed(why));
+    }
 }
 
 pub struct Reactor {
@@ -239,7 +260,7 @@ impl Reactor {
         }
     }
 
-    pub fn run<R: Role>(&mut self, role: &mut R, inbox: &mpsc::Receiver<Command<R::Settings>>) -> io::Result<()> {
+    fn run<R: Role>(&mut self, role: &mut R, inbox: &Inbox<Command<R::Settings>>) -> io::Result<()> {
         let mut events = Events::with_capacity(1024);
         loop {
             self.tick();
@@ -248,9 +269,9 @@ impl Reactor {
                 self.defer(Key::Woken);
                 for command in inbox.try_iter() {
                     match command {
-                        Command::Apply(settings, reply) => drop(reply.send(role.apply(self, *settings))),
-                        Command::Snapshot(busiest, reply) => drop(reply.send(self.snapshot(role, busiest))),
-                        Command::Stop => {
+                        Some(Command::Apply(settings, reply)) => drop(reply.send(role.apply(self, *settings))),
+                        Some(Command::Snapshot(busiest, reply)) => drop(reply.send(self.snapshot(role, busiest))),
+                        None => {
                             role.reset_flows(self);
                             role.flush(self);
                             return Ok(());
@@ -324,94 +345,5 @@ impl Reactor {
             problems: self.journal.problems(self.now),
             ..of_role
         }
-    }
-}
-
-/// At most one deadline for each key.
-#[derive(Default)]
-struct Timers {
-    by_time: BTreeSet<(Time, Key)>,
-    by_key: FxHashMap<Key, Time>,
-}
-
-impl Timers {
-    fn set(&mut self, key: Key, time: Time) {
-        if self.by_key.get(&key).is_some_and(|&set| set <= time) {
-            return;
-        }
-        if let Some(later) = self.by_key.insert(key, time) {
-            self.by_time.remove(&(later, key));
-        }
-        self.by_time.insert((time, key));
-    }
-
-    fn next(&self) -> Option<Time> {
-        self.by_time.first().map(|&(time, _)| time)
-    }
-
-    fn pop_due(&mut self, now: Time) -> Option<Key> {
-        self.next().filter(|&time| time <= now)?;
-        let (_, key) = self.by_time.pop_first()?;
-        self.by_key.remove(&key);
-        Some(key)
-    }
-}
-
-/// The share of time not spent waiting for work.
-#[derive(Default)]
-struct Load {
-    busy: f64,
-    window_start: Time,
-    slept: Duration,
-    /// The thread's total at the window's start; see [`time_runnable`].
-    runnable: Option<Duration>,
-}
-
-/// How long this thread has run or waited for a processor. That wait is part of `epoll_wait`, and passes for sleep.
-fn time_runnable() -> Option<Duration> {
-    let figures = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
-    figures.split_whitespace().take(2).map(|nanos| nanos.parse().ok().map(Duration::from_nanos)).sum()
-}
-
-impl Load {
-    fn record(&mut self, now: Time, slept: Duration, time_runnable: impl FnOnce() -> Option<Duration>) {
-        self.slept += slept;
-        let window = now - self.window_start;
-        if window >= BUSY_WINDOW {
-            let runnable = time_runnable();
-            let wanted = runnable.zip(self.runnable).map_or(Duration::ZERO, |(now, then)| now.saturating_sub(then));
-            let busy = window.saturating_sub(self.slept).max(wanted).div_duration_f64(window).min(1.0);
-            *self = Self { busy, window_start: now, slept: Duration::ZERO, runnable };
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn at(millis: u64) -> Time {
-        Time::from_origin(Duration::from_millis(millis))
-    }
-
-    #[test]
-    fn a_key_keeps_only_its_earliest_deadline() {
-        let mut timers = Timers::default();
-        for (key, millis) in [(Key::Tun, 30), (Key::Upkeep, 20), (Key::Tun, 10), (Key::Tun, 40)] {
-            timers.set(key, at(millis));
-        }
-        assert_eq!(timers.pop_due(at(9)), None);
-        let due: Vec<_> = std::iter::from_fn(|| timers.pop_due(at(100))).collect();
-        assert_eq!(due, [Key::Tun, Key::Upkeep]);
-    }
-
-    #[test]
-    fn load_is_the_share_of_the_last_window_spent_awake() {
-        let mut load = Load::default();
-        load.record(at(400), Duration::from_millis(250), || None);
-        load.record(at(1000), Duration::ZERO, || None);
-        assert_eq!(load.busy, 0.75);
-        load.record(at(3000), Duration::from_secs(2), || None);
-        assert_eq!(load.busy, 0.0);
     }
 }

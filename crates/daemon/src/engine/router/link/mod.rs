@@ -1,4 +1,7 @@
-//! One link of the router: its UDP socket, and its TCP connection while it has one.
+//! One link of the router: where it leads, which of its two carriers counts, and what state it is in.
+
+mod tcp;
+mod udp;
 
 use std::io;
 use std::net::SocketAddr;
@@ -8,20 +11,15 @@ use bond::{Carrier, LinkId, LinkState, LinkStats, SessionStats, Time, TooManyLin
 use proxy::socket;
 use socket2::{Socket, Type};
 
+use self::tcp::{FIRST_TCP_RETRY, Tcp};
 use super::fallback::{CRAWL, Direction, Fallback, is_silent};
-use crate::engine::carrier::{Inbox, TcpCarrier, UdpCarrier};
-use crate::engine::reactor::{Key, Reactor};
+use crate::engine::carrier::UdpCarrier;
+use crate::engine::reactor::Reactor;
 use crate::engine::{CarrierChoice, LinkSettings, LinkSnapshot, Notice};
 
 /// How long a silent link keeps its port. A new one gets past a modem or a carrier whose NAT entry has gone bad.
 const PORT_LIFE: Duration = Duration::from_secs(6);
 const PORT_LIFE_THRIFTY: Duration = Duration::from_secs(120);
-/// How long a new TCP connection has to bring an answer from the hub.
-const TCP_PATIENCE: Duration = Duration::from_secs(6);
-const FIRST_TCP_RETRY: Duration = Duration::from_secs(1);
-const LAST_TCP_RETRY: Duration = Duration::from_secs(10);
-/// Wire bytes of a connection attempt in vain, for keeping within an idle budget.
-const TCP_ATTEMPT_COST: u64 = 600;
 /// TCP's header with timestamps and the length prefix, less UDP's header.
 const TCP_EXTRA: u8 = 32 + 2 - 8;
 
@@ -31,7 +29,7 @@ pub struct Link {
     hub_addresses: Vec<SocketAddr>,
     /// How many times the link has moved on to the next of the hub's addresses.
     attempt: usize,
-    /// It exists, but is not enabled, even on a link that is to use TCP alone.
+    /// A link that is to use TCP alone has one too, which is not enabled.
     udp_id: LinkId,
     udp: Option<UdpCarrier>,
     udp_opened: Time,
@@ -39,19 +37,17 @@ pub struct Link {
     tcp_retry_at: Time,
     tcp_retry_after: Duration,
     fallback: Fallback,
-    /// Wire bytes over UDP and over TCP, now and when last observed.
-    wire: [UpDown<u64>; 2],
-    observed: ([UpDown<u64>; 2], Time),
+    wire: WireBytes,
+    /// The counts that the fallback was last shown, and when.
+    observed: (WireBytes, Time),
     announced: Option<(LinkState, Carrier)>,
     error: Option<io::Error>,
 }
 
-struct Tcp {
-    carrier: TcpCarrier,
-    /// Once it is connected.
-    id: Option<LinkId>,
-    state: LinkState,
-    opened: Time,
+#[derive(Clone, Copy, Default)]
+struct WireBytes {
+    udp: UpDown<u64>,
+    tcp: UpDown<u64>,
 }
 
 impl Link {
@@ -95,7 +91,7 @@ impl Link {
     }
 
     pub fn wire_bytes(&self) -> UpDown<u64> {
-        let [udp, tcp] = self.wire;
+        let WireBytes { udp, tcp } = self.wire;
         UpDown { up: udp.up + tcp.up, down: udp.down + tcp.down }
     }
 
@@ -110,8 +106,7 @@ impl Link {
         if settings == self.settings && hub_addresses == self.hub_addresses {
             return;
         }
-        let binding =
-            |link: &LinkSettings| (link.device.clone(), link.generation, link.local_address, link.mark, link.carrier);
+        let binding = |link: &LinkSettings| (link.device.clone(), link.generation, link.mark, link.carrier);
         let kept = hub_addresses.iter().position(|&address| Some(address) == self.remote());
         let moved = kept.is_none() || binding(&settings) != binding(&self.settings);
         (self.settings, self.hub_addresses, self.attempt) = (settings, hub_addresses, kept.unwrap_or(0));
@@ -153,39 +148,8 @@ impl Link {
         if let Some(mark) = self.settings.mark {
             socket.set_mark(mark)?;
         }
-        let local = self.settings.local_address.filter(|local| local.is_ipv4() == remote.is_ipv4());
-        socket.bind(&SocketAddr::new(local.unwrap_or(socket::unspecified_like(remote.ip())), 0).into())?;
+        socket.bind(&SocketAddr::new(socket::unspecified_like(remote.ip()), 0).into())?;
         Ok((socket, remote))
-    }
-
-    fn open_udp(&mut self, reactor: &mut Reactor) {
-        self.udp_opened = reactor.now;
-        if self.settings.carrier == CarrierChoice::Tcp {
-            self.udp = None;
-            return;
-        }
-        // The old socket stays open meanwhile, so that the new one cannot get its port.
-        let opened = self.socket(Type::DGRAM).and_then(|(socket, _)| {
-            reactor.watch(&socket, Key::Link(self.slot))?;
-            UdpCarrier::new(socket.into())
-        });
-        (self.udp, self.error) = opened.map_or_else(|error| (None, Some(error)), |udp| (Some(udp), None));
-    }
-
-    /// Returns whether more may be waiting.
-    pub fn receive_udp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router, inbox: &mut Inbox) -> bool {
-        let Some(udp) = &self.udp else { return false };
-        let more = inbox.fill(udp);
-        let now = reactor.tick();
-        for message in inbox.messages() {
-            let overhead = u64::from(overhead(Carrier::Udp, Some(message.from)));
-            for packet in message.packets {
-                self.wire[0].down += packet.len() as u64 + overhead;
-                // The protocol counts what it drops.
-                let _ = bond.handle_packet(now, self.udp_id, packet);
-            }
-        }
-        more
     }
 
     pub fn send(&mut self, reactor: &mut Reactor, bond: &mut bond::Router, id: LinkId, packets: &[u8], segment: usize) {
@@ -195,113 +159,18 @@ impl Link {
                 as u64
         };
         if id == self.udp_id {
-            match self.udp.as_mut().map(|udp| udp.send(reactor.now, packets, segment, None, remote)) {
-                Some(Ok(())) => {
-                    self.wire[0].up += wire(Carrier::Udp);
-                    self.error = None;
-                }
-                // A full queue is congestion, and a packet that is too large is an MTU probe.
-                Some(Err(error))
-                    if !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ENOBUFS | libc::EMSGSIZE)) =>
-                {
-                    self.error = Some(error);
-                }
-                _ => {}
+            if self.send_udp(reactor.now, remote, packets, segment) {
+                self.wire.udp.up += wire(Carrier::Udp);
             }
-        } else if let Some(tcp) = &mut self.tcp {
-            self.wire[1].up += wire(Carrier::Tcp);
-            match tcp.carrier.send(packets, segment) {
-                Ok(()) if tcp.carrier.is_blocked() => bond.session().set_blocked(id, true),
-                Ok(()) => {}
-                Err(error) => self.fail_tcp(reactor, bond, error),
-            }
+        } else if self.tcp.is_some() {
+            self.wire.tcp.up += wire(Carrier::Tcp);
+            self.send_tcp(reactor, bond, id, packets, segment);
         }
-    }
-
-    pub fn serve_tcp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router) {
-        if let Err(error) = self.try_serve_tcp(reactor, bond) {
-            self.fail_tcp(reactor, bond, error);
-        }
-    }
-
-    fn try_serve_tcp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router) -> io::Result<()> {
-        let remote = self.remote();
-        let Some(tcp) = &mut self.tcp else { return Ok(()) };
-        let now = reactor.tick();
-        let id = match tcp.id {
-            Some(id) => id,
-            None if !tcp.carrier.is_connected()? => return Ok(()),
-            None => {
-                let added = bond.add_link(now, for_carrier(&self.settings, Carrier::Tcp, remote));
-                *tcp.id.insert(added.map_err(io::Error::other)?)
-            }
-        };
-        if tcp.carrier.is_blocked() {
-            tcp.carrier.flush()?;
-            bond.session().set_blocked(id, tcp.carrier.is_blocked());
-        }
-        if let Some(packets) = tcp.carrier.receive(&mut reactor.scratch)? {
-            for packet in packets {
-                self.wire[1].down += packet.len() as u64 + u64::from(overhead(Carrier::Tcp, remote));
-                let _ = bond.handle_packet(now, id, packet);
-            }
-            reactor.defer(Key::Carrier(self.slot));
-        }
-        Ok(())
     }
 
     fn may_fall_back(&self) -> bool {
         let link = &self.settings.bond;
         self.settings.carrier == CarrierChoice::Auto && !link.thrifty && link.idle_budget != Some(0)
-    }
-
-    /// Opens or closes the TCP connection, according to need.
-    fn steer_tcp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router) {
-        let needed = self.settings.carrier == CarrierChoice::Tcp || (self.may_fall_back() && self.fallback.wants_tcp());
-        match &self.tcp {
-            Some(_) if !needed || !self.settings.bond.enabled => self.close_tcp(reactor, bond),
-            Some(tcp) if is_silent(tcp.state) && reactor.now - tcp.opened >= TCP_PATIENCE => {
-                self.fail_tcp(reactor, bond, io::ErrorKind::TimedOut.into());
-            }
-            None if !needed => (self.tcp_retry_at, self.tcp_retry_after) = (reactor.now, FIRST_TCP_RETRY),
-            None if self.settings.bond.enabled && reactor.now >= self.tcp_retry_at => match self.connect(reactor) {
-                Ok(carrier) => {
-                    self.tcp = Some(Tcp { carrier, id: None, state: LinkState::Joining, opened: reactor.now })
-                }
-                Err(error) => self.fail_tcp(reactor, bond, error),
-            },
-            _ => {}
-        }
-    }
-
-    fn connect(&mut self, reactor: &mut Reactor) -> io::Result<TcpCarrier> {
-        let (socket, remote) = self.socket(Type::STREAM)?;
-        socket::start_connect(&socket, remote)?;
-        reactor.watch_stream(&socket, Key::Carrier(self.slot))?;
-        self.wire[1].up += TCP_ATTEMPT_COST / 2;
-        TcpCarrier::new(socket.into())
-    }
-
-    fn fail_tcp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router, error: io::Error) {
-        if self.settings.carrier == CarrierChoice::Tcp {
-            self.error = Some(error);
-            self.attempt += usize::from(self.tcp.as_ref().is_none_or(|tcp| is_silent(tcp.state)));
-        }
-        self.close_tcp(reactor, bond);
-        // Attempts may use a quarter of an idle budget.
-        let affordable =
-            self.settings.bond.idle_budget.map_or(0, |budget| 4 * 86_400 * TCP_ATTEMPT_COST / budget.max(1));
-        self.tcp_retry_at = reactor.now + self.tcp_retry_after;
-        self.tcp_retry_after =
-            LAST_TCP_RETRY.max(Duration::from_secs(affordable.min(86_400))).min(self.tcp_retry_after * 2);
-        reactor.wake_at(Key::Upkeep, self.tcp_retry_at);
-    }
-
-    fn close_tcp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router) {
-        if let Some(id) = self.tcp.take().and_then(|tcp| tcp.id) {
-            bond.remove_link(reactor.now, id);
-        }
-        self.announce(reactor);
     }
 
     pub fn state_changed(&mut self, reactor: &mut Reactor, id: LinkId, state: LinkState) {
@@ -375,13 +244,13 @@ impl Link {
         [
             Direction {
                 udp_is_full: may_try && (udp.full || (lossy && udp.loss > udp.receive_loss)),
-                udp_rate: rate(self.wire[0].up, before[0].up) * (1.0 - udp.loss),
-                tcp_rate: rate(self.wire[1].up, before[1].up),
+                udp_rate: rate(self.wire.udp.up, before.udp.up) * (1.0 - udp.loss),
+                tcp_rate: rate(self.wire.tcp.up, before.tcp.up),
             },
             Direction {
                 udp_is_full: may_try && (udp.peer_full || (lossy && udp.loss <= udp.receive_loss)),
-                udp_rate: rate(self.wire[0].down, before[0].down),
-                tcp_rate: rate(self.wire[1].down, before[1].down),
+                udp_rate: rate(self.wire.udp.down, before.udp.down),
+                tcp_rate: rate(self.wire.tcp.down, before.tcp.down),
             },
         ]
     }
