@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::emulator::{Timing, Totals};
 use crate::network::Network;
+use crate::procfs::{self, Machine};
 use crate::results::{Run, Timeline};
 use crate::scenario::events::State;
 use crate::scenario::system::Kind;
@@ -12,11 +13,10 @@ use crate::scenario::{Case, Link, System};
 use crate::stats::{mean, percentiles};
 use crate::systems::Running;
 use crate::traffic::meter::{BIN, Readings};
-use crate::watch::{self, Machine, Watch};
+use crate::watch::{self, Watch};
 
 const DIRECTIONS: [&str; 2] = ["down", "up"];
 const TIMELINE_POINTS: u32 = 240;
-const IP_AND_UDP_HEADERS: f64 = 28.0;
 
 pub struct Recorder<'a> {
     case: &'a Case,
@@ -126,14 +126,16 @@ impl<'a> Recorder<'a> {
             self.set(name, "stall_max_ms", readings.longest_stall.max(last_stall).as_secs_f64() * 1e3);
         }
         if let Load::Stream(stream) = &workload.load {
-            let size = stream.size.map_or(1000.0, |size| size.0 as f64);
-            self.set(name, "ip_mbps", mbps(bytes * (1.0 + IP_AND_UDP_HEADERS / size), time));
+            self.set(name, "ip_mbps", mbps(bytes * (1.0 + channel::UDP_HEADERS as f64 / stream.size() as f64), time));
             self.datagrams(name, readings);
         } else if steady.is_none() {
             self.set(name, "completed", readings.completed as f64);
             self.set(name, "unfinished", readings.started.saturating_sub(readings.completed + readings.failed) as f64);
             self.set(name, "per_second", readings.completed as f64 / time.as_secs_f64());
-            self.distribution(name, "time", "ms", &readings.times);
+            // With no transfer complete, the times say only how long the run was.
+            if readings.completed > 0 {
+                self.distribution(name, "time", "ms", &readings.times);
+            }
             self.distribution(name, "flow", "mbps", &readings.rates);
         }
     }
@@ -237,7 +239,7 @@ impl<'a> Recorder<'a> {
             self.distribution("transport", "out_of_order", "kb", &waiting);
             return;
         }
-        let counters = watch::kernel_counters(network);
+        let counters = procfs::kernel_counters(&network.namespaces());
         let count = |name: &str| counters.get(name).copied().unwrap_or(0.0);
         let resent = count("Tcp:RetransSegs") + count("MPTcpExt:MPTCPRetrans");
         self.set(
@@ -264,5 +266,31 @@ impl<'a> Recorder<'a> {
             (overruns > 0).then(|| format!("the emulator missed {overruns} packets")),
         ];
         self.run.behind = behind.into_iter().flatten().collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::results::Comparison;
+    use crate::scenario::{Scenario, Selection};
+
+    #[test]
+    fn a_run_that_completes_nothing_has_no_time_and_is_not_the_best_link() {
+        let text = "version = 1\nsystems = ['bond', 'tcp link=each']\nlink = [{ type = 'lte' }, { type = 'geo' }]
+                    workload = [{ kind = 'fetch', size = '1 MB' }]";
+        let case = &Scenario::parse(text, Path::new("test")).unwrap().cases(&Selection::default()).unwrap()[0];
+        let mut comparison = Comparison::new(case);
+        for (system, (completed, time)) in case.systems.iter().zip([(1, 500.0), (1, 1000.0), (0, 700.0)]) {
+            let mut readings = Readings::default();
+            (readings.started, readings.completed, readings.times) = (1, completed, vec![time]);
+            let mut recorder = Recorder::new(case, system, 0, case.duration);
+            recorder.workload(&case.workloads[0], &readings, &Watch::default());
+            comparison.add(case, recorder.finish());
+        }
+        assert_eq!(comparison.mean("tcp link=wan1", "fetch.time_mean_ms"), None);
+        assert_eq!(comparison.mean("bond", "fetch.of_best_link"), Some(2.0));
     }
 }

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use netns::Namespace;
 
 use crate::emulator::{Emulator, End, Port};
+use crate::procfs;
 use crate::scenario::Link;
 use crate::scenario::events::{Event, State};
-use crate::sys;
 
 pub const LAN_DEVICE: &str = "lan0";
 pub const LAN_SUBNET: &str = "192.168.50.0/24";
@@ -87,6 +87,10 @@ impl Network {
         Ok(network)
     }
 
+    pub fn namespaces(&self) -> [&Namespace; 4] {
+        [&self.lan, &self.router, &self.hub, &self.origin]
+    }
+
     /// The words that set a route's congestion control. Unlike the sysctl, they work for any loaded algorithm.
     pub fn control(&self) -> String {
         self.routing.congestion.as_ref().map_or(String::new(), |name| format!("congctl {name}"))
@@ -118,8 +122,8 @@ impl Network {
     }
 
     fn plug(&self, link: usize, end: End, namespace: &Namespace, device: &str) -> Result<()> {
-        let tun = namespace.run(|| sys::open_tun(device))?.context("cannot make a TUN device; try `modprobe tun`")?;
-        self.emulator.attach(link, end, Some(Port::Tun(tun)));
+        let tun = namespace.run(|| host::tun::create(device))??;
+        self.emulator.attach(link, end, Some(Port::Tun(tun.into())));
         let mtu = self.links[link].down.mtu;
         namespace.ip(&format!("link set dev {device} mtu {mtu} txqueuelen {DEVICE_QUEUE} up"))?;
         Ok(())
@@ -181,7 +185,7 @@ impl Network {
     /// Packets that the kernel dropped because the emulator had not read them in time.
     pub fn overruns(&self) -> u64 {
         let dropped = |namespace: &Namespace, is_link: &dyn Fn(&str) -> bool| -> u64 {
-            let table = crate::watch::proc_net(namespace, "dev");
+            let table = procfs::net(namespace, "dev");
             let rows = table.lines().filter_map(|line| line.split_once(':')).filter(|row| is_link(row.0.trim()));
             rows.filter_map(|row| row.1.split_whitespace().nth(11)?.parse::<u64>().ok()).sum()
         };

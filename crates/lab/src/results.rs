@@ -1,17 +1,15 @@
 //! What the lab found, as it is stored in JSON and CSV.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io::Write;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::files::read_text;
 use crate::scenario::workload::Load;
-use crate::scenario::{Case, Link, PaperFigure, System, read_text};
-use crate::stats;
+use crate::scenario::{Case, Link, PaperFigure, System};
+use crate::{procfs, stats};
 
 const VERSION: u64 = 1;
 
@@ -161,17 +159,20 @@ impl Comparison {
 
     /// Compares a system with itself on each link alone, or else with plain TCP on each.
     fn against_single_links(&self, case: &Case, system: &System) -> Vec<(String, f64)> {
-        let alone_as = |family: &str, measure: &str| -> Option<Vec<f64>> {
-            let on = |name: &str| {
-                case.systems.iter().find(|other| other.option("link") == Some(name) && other.family() == family)
-            };
-            case.links.iter().map(|link| self.mean(&on(&link.name)?.to_string(), measure)).collect()
-        };
         let mut derived = Vec::new();
         for workload in case.workloads.iter().filter(|workload| !matches!(workload.load, Load::Competitor(_))) {
             let (name, (measures, more_is_better)) = (workload.name(), headlines(&workload.load));
             let measure = format!("{name}.{}", measures[0]);
-            let alone = alone_as(&system.family(), &measure).or_else(|| alone_as("tcp", &measure));
+            let alone_on = |link: &Link, family: &str| {
+                let is_it = |other: &&System| other.option("link") == Some(&link.name) && other.family() == family;
+                let single = case.systems.iter().find(is_it)?.to_string();
+                // A link that completed nothing has no time, and must not hide the best link's.
+                let never = !more_is_better && self.mean(&single, &format!("{name}.completed")) == Some(0.0);
+                if never { Some(f64::INFINITY) } else { self.mean(&single, &measure) }
+            };
+            let alone_as =
+                |family: &str| case.links.iter().map(|link| alone_on(link, family)).collect::<Option<Vec<_>>>();
+            let alone = alone_as(&system.family()).or_else(|| alone_as("tcp"));
             let (Some(together), Some(alone)) = (self.mean(&system.to_string(), &measure), alone) else { continue };
             let ratios = alone.iter().map(|alone| if more_is_better { together / alone } else { alone / together });
             derived.push((format!("{name}.of_best_link"), ratios.fold(f64::INFINITY, f64::min)));
@@ -210,7 +211,7 @@ impl Results {
             version: VERSION,
             title: title.to_owned(),
             command: format!("hawser {}", Vec::from_iter(words).join(" ")),
-            machine: describe_machine(),
+            machine: procfs::describe_machine(),
             complete: false,
             cases: cases.iter().map(Comparison::new).collect(),
         }
@@ -250,37 +251,4 @@ impl Results {
         }
         Ok(writer.into_inner()?)
     }
-}
-
-/// Finds a mistaken output path before a long measurement rather than after it.
-pub(crate) fn ensure_writable(path: &Path) -> Result<()> {
-    ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
-    if !path.exists() {
-        let folder = path.parent().unwrap_or(Path::new("."));
-        tempfile::NamedTempFile::new_in(folder).with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    Ok(())
-}
-
-/// Replaces a file in one step, so that an interruption leaves the old contents or the new.
-pub fn write_file(path: &Path, contents: &[u8]) -> Result<()> {
-    let write = || {
-        if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) || path.is_symlink() {
-            return fs::write(path, contents);
-        }
-        let folder = path.parent().unwrap_or(Path::new("."));
-        let mut file = tempfile::Builder::new().permissions(fs::Permissions::from_mode(0o666)).tempfile_in(folder)?;
-        file.write_all(contents)?;
-        file.persist(path).map(drop).map_err(|error| error.error)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn describe_machine() -> String {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let processors = read("/proc/cpuinfo");
-    let model = processors.lines().find_map(|line| line.strip_prefix("model name")?.split_once(':'));
-    let model = model.map_or(std::env::consts::ARCH, |model| model.1.trim());
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    format!("{cores} cores of {model}, Linux {}", read("/proc/sys/kernel/osrelease").trim())
 }

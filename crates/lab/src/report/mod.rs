@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::results::{Comparison, Results, Run, write_file};
+use crate::files::write_file;
+use crate::results::{Comparison, Results, Run};
 use crate::table;
 use plots::{Bar, Line, Lines};
 
@@ -147,7 +148,7 @@ fn overview(cases: &[Comparison]) -> Result<Option<String>> {
             })
         });
         let theirs = case.paper.iter().filter(|figure| figure.measure == *measure).map(|figure| Bar {
-            label: format!("paper: {}", figure.system),
+            label: figure.label(),
             value: figure.value,
             range: (figure.value, figure.value),
             series: None,

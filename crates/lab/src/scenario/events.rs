@@ -12,6 +12,9 @@ use super::Link;
 use super::quantity::{Rate, Share, Time};
 use crate::stats::exponential;
 
+/// Bounds the memory that the events take, since all are drawn before the run.
+const MOST_FAILURES: f64 = 1e6;
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Event {
@@ -22,6 +25,12 @@ pub struct Event {
     pub up: Option<Rate>,
     pub rtt: Option<Time>,
     pub loss: Option<Share>,
+}
+
+impl Event {
+    fn change(at: Duration, link: &Link, state: State) -> Self {
+        Self { at: Time(at), link: link.name.clone(), state: Some(state), ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -44,7 +53,7 @@ pub fn flight(links: &[Link], duration: Duration, seed: u64) -> Result<Vec<Event
             flight::State::Gone => State::Gone,
             flight::State::Up => State::Up,
         };
-        Event { at: Time(change.at), link: links[change.link].name.clone(), state: Some(state), ..Event::default() }
+        Event::change(change.at, &links[change.link], state)
     };
     Ok(Schedule::draw(seed).busiest(duration).changes.into_iter().map(event).collect())
 }
@@ -62,13 +71,13 @@ pub struct Failures {
 impl Failures {
     pub fn draw(&self, links: &[Link], duration: Duration, seed: u64) -> Result<Vec<Event>> {
         ensure!(self.mean_up.0 >= Duration::from_millis(100), "failures: mean_up must be at least 100 ms");
+        let expected = links.len() as f64 * duration.div_duration_f64(self.mean_up.0 + self.mean_down.0);
+        ensure!(expected <= MOST_FAILURES, "failures: there would be over {MOST_FAILURES}; raise mean_up");
         let mut events = Vec::new();
         for link in links {
             let mut random = ChaCha8Rng::seed_from_u64(seed);
             random.set_stream(link.seed);
-            let mut add = |at, state| {
-                events.push(Event { at: Time(at), link: link.name.clone(), state: Some(state), ..Event::default() });
-            };
+            let mut add = |at, state| events.push(Event::change(at, link, state));
             let mut time = exponential(&mut random, self.mean_up.0);
             while time < duration {
                 let down = exponential(&mut random, self.mean_down.0);

@@ -6,16 +6,15 @@ use std::ops::Range;
 use std::time::Duration;
 
 use bond::ResetCode;
-use channel::Link;
 use channel::flight::State;
+use channel::{Link, UDP_HEADERS};
 
 use super::System;
 use super::bundle::Bundle;
 use super::tcp::{HEADERS, Receiver, Sender};
-use crate::apps::LINE;
+use crate::traffic::LINE;
 use crate::{Direction, Record, Traffic};
 
-const UDP_HEADERS: usize = 28;
 const UP: usize = Direction::Up as usize;
 const DOWN: usize = Direction::Down as usize;
 /// Each direction, with its opposite.
@@ -43,7 +42,7 @@ pub struct Multilink {
 
 impl Flow {
     fn sent_at(&self, message: u64) -> Duration {
-        self.record.started + self.traffic.interval().unwrap_or_default() * message as u32
+        self.traffic.sent_at(self.record.started, message)
     }
 
     fn next_message(&self) -> Option<Duration> {
