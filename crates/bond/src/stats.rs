@@ -82,7 +82,7 @@ impl DropCounters {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct SessionStats {
     pub reachable: bool,
     /// `None` before the first handshake.

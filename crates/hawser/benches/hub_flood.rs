@@ -16,7 +16,11 @@ const WARM_UP: Duration = Duration::from_secs(1);
 const MEASURED: Duration = Duration::from_secs(4);
 
 fn main() {
-    let Some(site) = Site::new(&[LinkPlan { mbit: Some(LINK_MBIT), ..LinkPlan::default() }; 2]) else { return };
+    // `cargo test --all-targets` runs this too, without the flag.
+    if !std::env::args().any(|argument| argument == "--bench") {
+        return;
+    }
+    let Some(site) = Site::new(&[LinkPlan::shaped(LINK_MBIT); 2]) else { return };
     let program = std::env::var_os("HAWSER").unwrap_or(env!("CARGO_BIN_EXE_hawser").into());
     let (mut hub, mut router) = site.configure(program, &[], "");
 

@@ -14,7 +14,7 @@ use support::{HAWSER, STRIP_MPTCP, SetUp, run_with_mptcp, start_engine, wait_for
 use testkit::{LinkPlan, Namespace, ORIGIN_V4, ORIGIN_V6, Process, Site};
 
 const LINK_MBIT: u32 = 50;
-const LINK: LinkPlan = LinkPlan { mbit: Some(LINK_MBIT), same_subnet: false, routed: false };
+const LINK: LinkPlan = LinkPlan::shaped(LINK_MBIT);
 const FLAP: Duration = Duration::from_secs(3);
 
 /// The receiver's goodput in each second, as a share of both links' rates.

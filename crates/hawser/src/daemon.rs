@@ -3,7 +3,7 @@
 mod speedtest;
 mod watch;
 
-use std::io::{self, Write};
+use std::io::{self};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -11,6 +11,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use daemon::config::{self, Config, Endpoint, EngineKind, Interface, Name, Period};
 use daemon::{Error, Instance};
 use tracing::level_filters::LevelFilter;
+
+use crate::output::print;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -234,10 +236,4 @@ fn revoke(instance: &Instance, name: &str) -> anyhow::Result<()> {
 
 fn report(result: &(impl std::fmt::Display + serde::Serialize), json: bool) -> anyhow::Result<()> {
     Ok(if json { print(serde_json::to_string_pretty(result)? + "\n") } else { print(result) }?)
-}
-
-/// A reader that has seen enough, such as `head`, is no error.
-fn print(text: impl std::fmt::Display) -> io::Result<()> {
-    write!(io::stdout(), "{text}")
-        .or_else(|error| if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) })
 }

@@ -3,7 +3,7 @@
 mod web;
 
 use std::io::{self, IsTerminal, Write};
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -55,7 +55,7 @@ struct Connected {
 
 pub fn run(binary: &Path, show_page: bool) -> Result<()> {
     interrupt::catch()?;
-    sys::raise_file_limit()?;
+    proxy::socket::raise_descriptor_limit()?;
     let links = Scenario::parse(LINKS, Path::new("demo"))?.cases(&Selection::default())?.remove(0).links;
     println!("A real router and hub on this machine, joined by three emulated links:\n");
     links.iter().for_each(|link| println!("  {}", link.describe()));
@@ -86,9 +86,7 @@ fn free_address() -> io::Result<SocketAddr> {
 }
 
 fn udp_port(peer: Option<SocketAddr>) -> io::Result<(SocketAddr, Port)> {
-    let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-    socket.set_nonblocking(true)?;
-    socket2::SockRef::from(&socket).set_recv_buffer_size(4 << 20)?;
+    let socket = sys::bind_udp((Ipv4Addr::LOCALHOST, 0), 4 << 20)?;
     Ok((socket.local_addr()?, Port::Udp { socket, peer }))
 }
 

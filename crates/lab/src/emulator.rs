@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use channel::{Channel, Config, Counters, Delay, Rate};
+use channel::{Channel, Config, Counters, Delay, Rate, UDP_HEADERS};
 
 use crate::scenario::Link;
 use crate::scenario::events::{Event, State};
@@ -22,7 +22,6 @@ const IDLE: Duration = Duration::from_millis(20);
 /// A packet delivered this long after its time counts as late.
 const LATE: Duration = Duration::from_millis(1);
 const BATCH: usize = 256;
-const UDP_HEADERS: usize = 28;
 
 /// Where packets enter and leave a link.
 pub enum Port {

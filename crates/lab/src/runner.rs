@@ -12,7 +12,7 @@ use anyhow::Result;
 use crate::files::{ensure_writable, write_file};
 use crate::results::{Results, Run};
 use crate::scenario::Case;
-use crate::{interrupt, lock, network, sys, systems, table, trial};
+use crate::{interrupt, lock, network, systems, table, trial};
 
 pub struct Options {
     /// The `hawser` that provides the daemons.
@@ -45,7 +45,7 @@ fn check(cases: &[Case], options: &Options) -> Result<()> {
 pub fn run(title: &str, cases: &[Case], options: &Options) -> Result<Results> {
     check(cases, options)?;
     interrupt::catch()?;
-    sys::raise_file_limit()?;
+    proxy::socket::raise_descriptor_limit()?;
     let total: usize = cases.iter().map(runs_in).sum();
     let longest: Duration = cases.iter().map(|case| case.duration * runs_in(case) as u32).sum();
     eprintln!(

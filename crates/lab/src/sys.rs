@@ -40,15 +40,13 @@ pub fn hurry() {
     }
 }
 
-/// Lets this process and its children open as many files as the hard limit allows, and returns how many.
-pub fn raise_file_limit() -> io::Result<u64> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointer is valid for the call.
-    check(unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit) })?;
-    limit.rlim_cur = limit.rlim_max;
-    // SAFETY: the pointer is valid for the call.
-    check(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) })?;
-    Ok(limit.rlim_cur)
+/// Raises the priority of each of a process's threads, as far as this one's privileges allow.
+pub fn favour(process: u32) {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    for thread in threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        // SAFETY: setpriority takes no pointers.
+        unsafe { libc::setpriority(libc::PRIO_PROCESS, thread, -15) };
+    }
 }
 
 /// When the kernel received the socket's last datagram, as a time since 1970. The first call turns the stamps on.

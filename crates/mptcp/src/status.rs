@@ -74,7 +74,7 @@ pub struct Fallbacks {
 pub fn read() -> Result<Status> {
     kernel::check_enabled()?;
     host::check_privilege()?;
-    let snapshot = Snapshot::take(&mut Netlink::route().cannot("open a netlink socket")?)?;
+    let snapshot = Snapshot::take(&mut Netlink::open_route()?)?;
     let owner = |address: IpAddr| {
         let mut interfaces = snapshot.interfaces.iter();
         interfaces

@@ -1,10 +1,11 @@
 //! Socket set-up that both ends share.
 
 use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt, sockopt,
@@ -14,6 +15,8 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 /// Unsent bytes that the kernel may hold for one connection. The rest waits in the engine, under flow control.
 const UNSENT_LIMIT: u32 = 256 << 10;
 const BACKLOG: i32 = 4096;
+/// Descriptors that the kernel makes room for at the start, at 8 bytes each.
+const DESCRIPTORS_AHEAD: u64 = 32_768;
 
 /// An IPv4 address as itself, even if a dual-stack socket reported it.
 pub fn canonical(address: SocketAddr) -> SocketAddr {
@@ -174,7 +177,24 @@ pub fn enlarge_buffers(socket: &impl AsFd, bytes: usize) {
 /// Raises this process's limit on open files as far as it may, and returns it: each flow takes a socket.
 pub fn raise_descriptor_limit() -> io::Result<u64> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    Ok(if setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok() { hard } else { soft })
+    let limit = if setrlimit(Resource::RLIMIT_NOFILE, hard, hard).is_ok() { hard } else { soft };
+    // Each doubling of a threaded process's table waits for the kernel's RCU, which would stall every flow.
+    let last = limit.min(DESCRIPTORS_AHEAD).saturating_sub(1);
+    let _ = fcntl(io::stderr(), FcntlArg::F_DUPFD_CLOEXEC(last as i32)).and_then(nix::unistd::close);
+    Ok(limit)
+}
+
+/// Whether a connection that was started has been established.
+pub fn is_connected(stream: &TcpStream) -> io::Result<bool> {
+    stream.take_error()?.map_or_else(|| Ok(stream.peer_addr().is_ok()), Err)
+}
+
+/// `None` if the call would have blocked.
+pub fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
+        other => other.map(Some),
+    }
 }
 
 pub fn is_out_of_descriptors(error: &io::Error) -> bool {

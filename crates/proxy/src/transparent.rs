@@ -3,13 +3,15 @@
 //! All need `CAP_NET_ADMIN`. Each carries a mark, by which the firewall knows not to intercept its packets.
 
 use std::io::{self, IoSliceMut};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
 use socket2::{SockRef, Socket, Type};
 
 use crate::socket;
+
+const UDP_BUFFERS: usize = 2 << 20;
 
 /// What is known of an intercepted connection or datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,14 +46,28 @@ fn bound(address: SocketAddr, kind: Type, mark: u32, shared: bool) -> io::Result
     Ok(socket)
 }
 
-/// A listener for TPROXY to deliver to. Accepted connections are already tuned for relaying.
-pub fn listen_tcp(address: SocketAddr, mark: u32) -> io::Result<TcpListener> {
-    socket::listen(bound(address, Type::STREAM, mark, true)?)
+/// Where TPROXY delivers one family's traffic.
+pub struct Listeners {
+    /// Accepted connections are already tuned for relaying.
+    pub tcp: TcpListener,
+    /// Read it with [`receive`].
+    pub udp: UdpSocket,
 }
 
-/// A socket for TPROXY to deliver to; read it with [`receive`].
-pub fn listen_udp(address: SocketAddr, mark: u32) -> io::Result<UdpSocket> {
-    Ok(bound(address, Type::DGRAM, mark, false)?.into())
+/// Listens on 127.0.0.1, and on ::1 if the host has IPv6.
+pub fn listen(port: u16, mark: u32) -> io::Result<Vec<Listeners>> {
+    let on = |ip: IpAddr| -> io::Result<Listeners> {
+        let tcp = socket::listen(bound((ip, port).into(), Type::STREAM, mark, true)?)?;
+        let udp = bound((ip, port).into(), Type::DGRAM, mark, false)?.into();
+        socket::enlarge_buffers(&udp, UDP_BUFFERS);
+        Ok(Listeners { tcp, udp })
+    };
+    let mut families = vec![on(Ipv4Addr::LOCALHOST.into())?];
+    match on(Ipv6Addr::LOCALHOST.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {}
+        other => families.push(other?),
+    }
+    Ok(families)
 }
 
 /// A socket that sends as `remote`. Unless it is connected, TPROXY delivers nothing to it.

@@ -1,12 +1,12 @@
 //! Congestion control, one controller a link. Sizes are wire bytes, rates bytes a second, and spans seconds.
 
-mod over_tcp;
 mod coupled;
 mod cubic;
 #[cfg(test)]
 mod fixture;
 mod known_rate;
 mod meter;
+mod over_tcp;
 mod taut;
 mod window;
 mod wvegas;

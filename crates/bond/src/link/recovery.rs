@@ -174,8 +174,7 @@ impl Link {
 
     fn urgent_due(&self) -> Option<Time> {
         let usual = self.rtt.smoothed.min(self.rtt.min() + 0.03) + 2.0 * self.rtt.variation.min(0.01);
-        let patience =
-            usual + self.ack_policy().delay + URGENT_SLACK + 2.0 * self.full_packet() as f64 / self.rate();
+        let patience = usual + self.ack_policy().delay + URGENT_SLACK + 2.0 * self.full_packet() as f64 / self.rate();
         self.sent.oldest_urgent().map(|at| at.plus_seconds(patience))
     }
 

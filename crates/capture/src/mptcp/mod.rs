@@ -26,7 +26,7 @@ mod tracker;
 mod views;
 
 pub use analysis::{Analysis, Totals};
-pub use plot::{PlotFormat, PlotOptions, Plotted, plot};
+pub use plot::{COLORS, PlotFormat, PlotOptions, Plotted, plot};
 pub use report::*;
 pub use segment::{Segment, read_segments};
 pub use side::{Side, Sides};

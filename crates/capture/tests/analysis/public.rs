@@ -12,9 +12,9 @@ use crate::support::tshark;
 use crate::support::wire::{Session, transfer};
 
 fn public_files(kind: &str) -> Vec<PathBuf> {
-    let beside_checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/data");
-    let folder = std::env::var_os("HAWSER_TEST_DATA").map_or(beside_checkout, PathBuf::from).join(kind);
-    folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+    let Some(folder) = std::env::var_os("HAWSER_TEST_DATA") else { return Vec::new() };
+    let files = Path::new(&folder).join(kind).read_dir().expect("HAWSER_TEST_DATA holds captures/ and ppp/");
+    files.map(|entry| entry.unwrap().path()).collect()
 }
 
 #[test]

@@ -74,6 +74,14 @@ pub struct LinkSettings {
     pub bond: bond::LinkSettings,
 }
 
+impl LinkSettings {
+    /// Where this link may reach a hub that has these addresses.
+    pub fn hub_addresses(&self, hub: &[SocketAddr]) -> Vec<SocketAddr> {
+        let routed = hub.iter().copied().filter(|address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 });
+        self.hub_address.map_or_else(|| routed.collect(), |own| vec![own])
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CarrierChoice {
     /// UDP, and TCP while UDP is blocked or throttled.

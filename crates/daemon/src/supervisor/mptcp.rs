@@ -57,14 +57,13 @@ impl From<RouterSettings> for kernel::RouterSettings {
 }
 
 fn link_settings(link: &LinkSettings, hub: &[SocketAddr]) -> kernel::LinkSettings {
-    let addresses = link.hub_address.as_ref().map_or(hub, std::slice::from_ref).iter().copied();
     kernel::LinkSettings {
         name: link.bond.name.clone(),
         device: link.device.clone(),
         mark: link.mark,
         generation: link.generation,
         mtu: link.mtu,
-        hub_addresses: addresses.filter(|address| if address.is_ipv4() { link.ipv4 } else { link.ipv6 }).collect(),
+        hub_addresses: link.hub_addresses(hub),
         backup: link.bond.tier == Tier::Backup,
         enabled: link.bond.enabled,
     }
@@ -117,16 +116,7 @@ fn session(report: SessionReport) -> SessionSnapshot {
     let stats = bond::SessionStats {
         reachable: report.links.iter().any(|link| link.live),
         flows: report.flows,
-        cipher: None,
-        options: bond::Options::default(),
-        handshakes: 0,
-        links: Vec::new(),
-        send_buffered: 0,
-        receive_buffered: 0,
-        out_of_order: 0,
-        memory_limited: false,
-        dropped_datagrams: 0,
-        dropped: bond::DropCounters::default(),
+        ..Default::default()
     };
     SessionSnapshot {
         name: report.name,

@@ -189,3 +189,22 @@ fn settings_that_the_engine_cannot_honour_are_refused_by_name() {
         assert!(message.contains(name) && message.contains("by the mptcp engine"), "{message}");
     }
 }
+
+#[test]
+fn a_stranger_cannot_send_into_a_udp_flow() {
+    let Some(site) = Site::with_links(1) else { return };
+    let _daemons = start_engine(&site, "");
+    let bind = |host: &Namespace| {
+        let socket = host.run(|| std::net::UdpSocket::bind("0.0.0.0:0")).unwrap().unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket
+    };
+    let (client, server, stranger) = (bind(&site.lan), bind(&site.origin), bind(&site.origin));
+    client.send_to(b"hello", (ORIGIN_V4, server.local_addr().unwrap().port())).unwrap();
+    let mut buffer = [0; 16];
+    let (_, outside) = server.recv_from(&mut buffer).unwrap();
+    stranger.send_to(b"stranger", outside).unwrap();
+    server.send_to(b"server", outside).unwrap();
+    let length = client.recv(&mut buffer).unwrap();
+    assert_eq!(&buffer[..length], b"server");
+}

@@ -85,12 +85,12 @@ fn a_connection_never_stays_on_one_link_unnoticed() {
     let (_hub, router) = start_engine(&site, "");
     site.hub.ip("mptcp limits set subflows 0").unwrap();
     let _on_one_link = converse(&site.lan, ORIGIN_V4);
-    wait_for_warning(&router, "mptcp-single-path");
+    router.wait_for_warning("mptcp-single-path");
 
     let strip = format!("type filter hook prerouting priority 0; {STRIP_MPTCP};");
     site.hub.nft(&format!("table inet strip {{\nchain early {{ {strip} }}\n}}")).unwrap();
     assert_eq!(tcp_seen_as(&site.lan, ORIGIN_V4).unwrap_err().kind(), ErrorKind::ConnectionReset);
-    wait_for_warning(&router, "mptcp-fallback");
+    router.wait_for_warning("mptcp-fallback");
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn down_restores_both_machines_also_after_sigkill() {
                 daemon.kill();
             }
             daemon.run(&["down"]);
-            assert_state(host, before);
+            assert_network_state(host, before);
             daemon.up();
         }
         site.wait_for_bond();
@@ -121,7 +121,7 @@ fn a_hub_of_the_other_engine_is_named() {
         router.write_config(&if flags.is_empty() { format!("{line}{config}") } else { config.replace(line, "") });
         hub.up();
         router.up();
-        wait_for_warning(&router, "hub-other-engine");
+        router.wait_for_warning("hub-other-engine");
     }
 }
 
@@ -129,9 +129,6 @@ fn a_hub_of_the_other_engine_is_named() {
 fn a_hub_without_privilege_says_that_it_needs_it() {
     let Some(site) = Site::with_links(0).filter(|_| has_programs(&["setpriv"])) else { return };
     let (hub, _) = site.configure(HAWSER, &["--engine", "mptcp"], "");
-    let up = hub.command(&["up"]);
-    let mut powerless = site.hub.command("setpriv");
-    let output =
-        powerless.args(["--bounding-set=-all", "--inh-caps=-all", HAWSER]).args(up.get_args()).output().unwrap();
+    let output = hub.command_under(&["setpriv", "--bounding-set=-all", "--inh-caps=-all"], &["up"]).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("the hub too; run as root"), "{output:?}");
 }

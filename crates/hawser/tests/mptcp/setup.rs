@@ -61,8 +61,8 @@ fn two_multihomed_hosts_joined_by_cables_use_both() {
         if cables.len() == 2 { Ok(()) } else { Err(status.to_string()) }
     });
     drop((running, setups));
-    assert_state(&client, &before[0]);
-    assert_state(&server, &before[1]);
+    assert_network_state(&client, &before[0]);
+    assert_network_state(&server, &before[1]);
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn a_dry_run_changes_nothing_and_its_commands_install_the_same() {
     let before = network_state(&scripted.router);
     let (succeeded, commands) = mptcp(&scripted.router, &[&["setup", "--dry-run"], &flags[..]].concat());
     assert!(succeeded, "{commands}");
-    assert_state(&scripted.router, &before);
+    assert_network_state(&scripted.router, &before);
 
     scripted.router.sh(&commands).unwrap();
     let _setup = SetUp::new(&direct.router, &flags);
@@ -123,7 +123,7 @@ fn teardown_restores_the_host_after_a_second_setup_and_after_sigkill() {
     drop(follower);
 
     assert_eq!(setup.run("teardown", &[]), (true, "The host is as it was.\n".into()));
-    assert_state(&site.router, &before);
+    assert_network_state(&site.router, &before);
     assert_eq!(setup.run("teardown", &[]), (true, "Nothing is set up.\n".into()));
 }
 
@@ -144,7 +144,7 @@ fn what_stands_in_the_way_is_named_and_nothing_is_installed() {
         let (_hub, router) = site.configure(HAWSER, &["--engine", "mptcp"], "");
         let output = router.try_run(&["up"]).unwrap_err();
         assert!(output.contains(message), "{output}");
-        assert_state(&site.router, &before);
+        assert_network_state(&site.router, &before);
     }
     let Some(site) = Site::with_links(1) else { return };
     let (succeeded, output) = SetUp::prepare(&site.router).run("setup", &["--interface", "wlan*"]);

@@ -1,9 +1,6 @@
-use std::collections::BTreeSet;
-use std::io::{self, Write};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Stdio;
-use std::thread;
 
 use serde_json::Value;
 use socket2::Socket;
@@ -12,7 +9,7 @@ use testkit::*;
 pub const HAWSER: &str = env!("CARGO_BIN_EXE_hawser");
 pub const STRIP_MPTCP: &str = "reset tcp option 30";
 /// Slow enough that one link cannot take a whole transfer, even on a busy machine.
-pub const SHAPED: LinkPlan = LinkPlan { mbit: Some(10), same_subnet: false, routed: false };
+pub const SHAPED: LinkPlan = LinkPlan::shaped(10);
 
 /// The output of `hawser mptcp WORDS`, and whether it succeeded.
 pub fn mptcp(host: &Namespace, words: &[&str]) -> (bool, String) {
@@ -72,19 +69,7 @@ pub fn mptcp_echo(host: &Namespace, port: u16) {
     let socket: Socket = host.run(|| ::mptcp::kernel::socket(address)).unwrap().unwrap();
     socket.bind(&address.into()).unwrap();
     socket.listen(16).unwrap();
-    let listener = TcpListener::from(socket);
-    thread::spawn(move || {
-        while let Ok((stream, caller)) = listener.accept() {
-            thread::spawn(move || {
-                (&stream).write_all(format!("{}\n", unmapped(caller)).as_bytes())?;
-                io::copy(&mut &stream, &mut &stream)
-            });
-        }
-    });
-}
-
-fn unmapped(caller: SocketAddr) -> SocketAddr {
-    SocketAddr::new(caller.ip().to_canonical(), caller.port())
+    echo_connections(socket.into(), |caller| caller);
 }
 
 /// Waits until, while `transfer` runs, each of these links has carried a megabyte more.
@@ -102,11 +87,6 @@ pub fn wait_for_load_on(site: &Site, links: &[usize], mut transfer: impl FnMut()
     });
 }
 
-#[track_caller]
-pub fn assert_state(host: &Namespace, expected: &BTreeSet<String>) {
-    assert_eq!(network_state(host).symmetric_difference(expected).collect::<Vec<_>>(), Vec::<&String>::new());
-}
-
 /// Starts a hub and a router of the `mptcp` engine, and returns them once every link works.
 pub fn start_engine(site: &Site, extra: &str) -> (Daemon, Daemon) {
     let (mut hub, mut router) = site.configure(HAWSER, &["--engine", "mptcp"], extra);
@@ -120,13 +100,8 @@ pub fn start_engine(site: &Site, extra: &str) -> (Daemon, Daemon) {
     (hub, router)
 }
 
-pub fn wait_for_link(router: &Daemon, link: usize, state: &str) {
-    let is_it = |one: &Value| one["name"] == format!("wan{link}") && one["state"] == state;
-    router.wait_for_status(state, |status| status["links"].as_array().unwrap().iter().any(is_it));
-}
-
-pub fn wait_for_warning(daemon: &Daemon, code: &str) {
-    daemon.wait_for_status(code, |status| status["warnings"].as_array().unwrap().iter().any(|one| one["code"] == code));
+pub fn wait_for_link(router: &Daemon, number: usize, state: &str) {
+    router.wait_for_status(state, |status| link(status, &format!("wan{number}"))["state"] == state);
 }
 
 pub fn converse(from: &Namespace, to: IpAddr) -> Conversation {

@@ -1,6 +1,7 @@
 //! The report's three kinds of plot, as SVG.
 
 use anyhow::Result;
+use capture::mptcp::COLORS;
 use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
@@ -9,22 +10,12 @@ use crate::table::figure;
 
 pub type Points = Vec<(f64, f64)>;
 
-/// Okabe and Ito's colours, which most colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 7] = [
-    RGBColor(0, 114, 178),
-    RGBColor(230, 159, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(86, 180, 233),
-    RGBColor(213, 94, 0),
-    RGBColor(0, 0, 0),
-];
 const GREY: RGBColor = RGBColor(160, 160, 160);
 const GRID: RGBColor = RGBColor(228, 228, 228);
 const FONT: (&str, u32) = ("sans-serif", 14);
 
 fn colour(index: usize) -> RGBColor {
-    COLOURS[index % COLOURS.len()]
+    COLORS[index % COLORS.len()]
 }
 
 fn draw(

@@ -18,6 +18,7 @@ use crate::network::{HUB, LAN_DEVICE, Network};
 use crate::program::Program;
 use crate::scenario::system::Kind;
 use crate::scenario::{Case, System};
+use crate::sys;
 use crate::traffic::Dialer;
 
 const HUB_PORT: u16 = 4433;
@@ -105,6 +106,10 @@ pub fn start(system: &System, case: &Case, network: &Network, binary: &Path, fol
         routers.push(router);
     }
     let mut programs = vec![hub.serve()?];
+    if routers.len() > 1 {
+        // Real routers have processors of their own; here a crowd of them would leave the hub a hundredth of one.
+        sys::favour(programs[0].id());
+    }
     for router in &routers {
         programs.push(router.up()?);
     }

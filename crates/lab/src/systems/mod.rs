@@ -85,7 +85,7 @@ pub fn start(system: &System, case: &Case, network: &Network, binary: &Path, fol
 /// Sets how far TCP's buffers may grow.
 fn tune(network: &Network, buffer: Option<u64>) -> Result<()> {
     let largest = buffer.unwrap_or(TUNED_BUFFER).clamp(4096, i32::MAX as u64);
-    for namespace in [&network.lan, &network.router, &network.hub, &network.origin] {
+    for namespace in network.namespaces() {
         namespace.sysctl("net.ipv4.tcp_rmem", &format!("4096 {} {largest}", largest.min(131_072)))?;
         namespace.sysctl("net.ipv4.tcp_wmem", &format!("4096 {} {largest}", largest.min(16_384)))?;
     }

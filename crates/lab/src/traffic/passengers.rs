@@ -16,7 +16,6 @@ use super::{Client, Job, Site};
 use crate::files::read_text;
 use crate::scenario::workload::Passengers;
 use crate::stats::{exponential, normal};
-use crate::sys;
 
 const MOST_FLOWS: f64 = 5e6;
 const REQUEST: u64 = 300;
@@ -38,7 +37,7 @@ pub fn prepare(passengers: &Passengers, client: Client, site: &Site, span: Durat
     flows.retain(|flow| flow.start < span);
     let copies = passengers.multiplier.map_or(1, u16::from);
     // A flow takes a descriptor at each end, and the lab needs some to run its events and keep its results.
-    let most_open = (sys::raise_file_limit()? / 3) as usize;
+    let most_open = (proxy::socket::raise_descriptor_limit()? / 3) as usize;
     Ok(Box::pin(async move {
         let (start, mut open) = (Instant::now(), JoinSet::new());
         for (flow, turn) in flows.iter().flat_map(|flow| std::iter::repeat_n(flow, copies.into())).zip(0..) {

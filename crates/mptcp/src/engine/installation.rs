@@ -47,7 +47,7 @@ impl Installation {
         sysctl::read(&sysctl::ipv6("all", "disable_ipv6")).map_err(|_| Error::NoIpv6)?;
         let mut ledger = Ledger::resume(state_dir.join(MPTCP_ENGINE_RECORD), &Change::of_mptcp_engine())?;
         ledger.undo()?;
-        let (netlink, manager) = (Netlink::route().cannot("open a netlink socket")?, PathManager::open()?);
+        let (netlink, manager) = (Netlink::open_route()?, PathManager::open()?);
         let mut installation =
             Self { end, ledger, netlink, manager, table: nft::Table::new(Change::MPTCP_ENGINE_TABLE) };
         if let Some(taken) =

@@ -5,6 +5,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
+use proxy::socket::unless_blocked;
 use socket2::Socket;
 
 use super::FlowReport;
@@ -27,11 +28,6 @@ impl Leg {
         // Also if this process is killed.
         proxy::socket::reset_on_close(&stream, true);
         Self { stream, finished: false }
-    }
-
-    /// Whether a connection that was started has been established.
-    pub fn is_connected(&self) -> io::Result<bool> {
-        self.stream.take_error()?.map_or(Ok(self.stream.peer_addr().is_ok()), Err)
     }
 }
 
@@ -142,13 +138,6 @@ fn write_some(mut to: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
         written += length;
     }
     Ok(written)
-}
-
-pub(super) fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        other => other.map(Some),
-    }
 }
 
 pub(super) struct Relay {

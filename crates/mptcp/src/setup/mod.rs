@@ -41,7 +41,7 @@ fn record(state_dir: &Path) -> PathBuf {
 }
 
 fn look(options: Options) -> Result<(Selection, Snapshot, Netlink)> {
-    let mut netlink = Netlink::route().cannot("open a netlink socket")?;
+    let mut netlink = Netlink::open_route()?;
     let snapshot = Snapshot::take(&mut netlink)?;
     Ok((Selection::new(options, &snapshot)?, snapshot, netlink))
 }

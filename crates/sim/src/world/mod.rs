@@ -88,7 +88,7 @@ pub struct World {
 }
 
 fn new_hub(key: &SecretKey, limits: Limits, rng: &mut ChaCha8Rng) -> Hub {
-    Hub::new(Time::ZERO, HubConfig { key: key.clone(), limits, fast_aes: true, features: 0, seed: rng.random() })
+    Hub::new(HubConfig { key: key.clone(), limits, fast_aes: true, features: 0, seed: rng.random() })
 }
 
 /// The clock of the end that sends in `direction`.

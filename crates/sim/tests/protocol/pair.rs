@@ -27,8 +27,7 @@ pub fn at(since_origin: Duration) -> Time {
 
 /// It knows [`ROUTER_KEY`], as router 0.
 pub fn new_hub(limits: Limits, seed: u8) -> Hub {
-    let mut hub =
-        Hub::new(Time::ZERO, HubConfig { key: HUB_KEY, limits, fast_aes: true, features: 5, seed: [seed; 32] });
+    let mut hub = Hub::new(HubConfig { key: HUB_KEY, limits, fast_aes: true, features: 5, seed: [seed; 32] });
     hub.add_router(ROUTER_KEY.public());
     hub
 }

@@ -142,9 +142,8 @@ impl Taut {
 
     /// The queue that a packet sent now would meet, if the link serves `rate`.
     fn predicted_queue(&self, now: Time, sent_total: u64, rate: f64) -> f64 {
-        self.anchor.map_or(0.0, |anchor| {
-            (anchor.drains_in(sent_total, rate) - now.seconds_since(anchor.sent_at)).max(0.0)
-        })
+        self.anchor
+            .map_or(0.0, |anchor| (anchor.drains_in(sent_total, rate) - now.seconds_since(anchor.sent_at)).max(0.0))
     }
 
     /// How long a stretch the rate is measured over, and the least that will do.

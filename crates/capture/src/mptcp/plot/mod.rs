@@ -14,6 +14,7 @@ use super::{Analysis, Connection};
 use crate::output::{Guard, unwritable};
 use crate::{Error, Input, Report, Result, pcap};
 use figure::{Detail, Figure};
+pub use svg::COLORS;
 
 /// Unless connections are chosen, only this many of the largest are drawn.
 const MAX_UNCHOSEN: usize = 20;

@@ -14,7 +14,7 @@ use crate::{Error, Report, Result, text};
 pub const DETAIL: Detail = Detail { segments: 2500, columns: 500, series: COLORS.len() };
 
 /// The first five stay apart under the common kinds of colour blindness.
-const COLORS: [RGBColor; 9] = [
+pub const COLORS: [RGBColor; 9] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 140, 0),
     RGBColor(0, 158, 115),

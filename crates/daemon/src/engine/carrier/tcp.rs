@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use proxy::socket::unless_blocked;
 use socket2::SockRef;
 
 /// What the kernel may hold unsent: a queue that the scheduler can no longer reorder.
@@ -37,7 +38,7 @@ impl TcpCarrier {
     }
 
     pub fn is_connected(&self) -> io::Result<bool> {
-        self.socket.take_error()?.map_or_else(|| Ok(self.socket.peer_addr().is_ok()), Err)
+        proxy::socket::is_connected(&self.socket)
     }
 
     /// Whether the socket is full. [`TcpCarrier::flush`] is then due when it becomes writable.
@@ -59,11 +60,8 @@ impl TcpCarrier {
 
     pub fn flush(&mut self) -> io::Result<()> {
         while self.is_blocked() {
-            match self.socket.write(&self.backlog) {
-                Ok(bytes) => drop(self.backlog.drain(..bytes)),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-                Err(error) => return Err(error),
-            }
+            let Some(bytes) = unless_blocked(self.socket.write(&self.backlog))? else { break };
+            self.backlog.drain(..bytes);
         }
         Ok(())
     }
@@ -72,11 +70,10 @@ impl TcpCarrier {
     /// `None` means that nothing was waiting, and an error that the connection is over.
     pub fn receive<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<Option<Packets<'a>>> {
         let kept = self.partial.len();
-        let filled = match self.socket.read(&mut buffer[kept..]) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(bytes) => kept + bytes,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-            Err(error) => return Err(error),
+        let filled = match unless_blocked(self.socket.read(&mut buffer[kept..]))? {
+            Some(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Some(bytes) => kept + bytes,
+            None => return Ok(None),
         };
         buffer[..kept].copy_from_slice(&self.partial);
         let (whole, partial) = split_whole(&mut buffer[..filled]).ok_or(io::ErrorKind::InvalidData)?;

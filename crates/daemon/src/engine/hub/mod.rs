@@ -73,8 +73,7 @@ impl Hub {
             socket_limit: 0,
             flow_limit: 0,
         };
-        let sessions =
-            Sessions { bond: bond::Hub::new(reactor.now, config), peers: Vec::new(), touched: Vec::new(), outside };
+        let sessions = Sessions { bond: bond::Hub::new(config), peers: Vec::new(), touched: Vec::new(), outside };
         let carriers = Carriers::new(reactor, &setup.listen)?;
         let mut hub =
             Self { sessions, carriers, inbox: Inbox::new(), burst: vec![0; BURST].into(), descriptors, features: 0 };

@@ -162,10 +162,8 @@ impl Client {
 
 /// `None` if nothing is waiting; an error at the end of the stream.
 fn read<'a>(mut socket: &TcpStream, buffer: &'a mut [u8]) -> io::Result<Option<&'a [u8]>> {
-    match socket.read(buffer) {
-        Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
-        Ok(length) => Ok(Some(&buffer[..length])),
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(None),
-        Err(error) => Err(error),
+    match proxy::socket::unless_blocked(socket.read(buffer))? {
+        Some(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+        length => Ok(length.map(|length| &buffer[..length])),
     }
 }

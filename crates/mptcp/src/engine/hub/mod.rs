@@ -210,7 +210,7 @@ impl Hub {
 
     fn take_reply(&mut self, key: usize, buffer: &mut [u8]) -> io::Result<()> {
         let flow = self.datagrams.flows.get_mut(key).ok_or(io::ErrorKind::WouldBlock)?;
-        let message = flow.receive(buffer)?;
+        let Some(message) = flow.receive(buffer)? else { return Ok(()) };
         flow.used = Instant::now();
         let to = self.sessions.get_mut(&flow.router).and_then(Session::next_channel);
         self.send(&message, to);
@@ -263,6 +263,8 @@ impl Role for Hub {
             return;
         }
         self.swept = now;
+        // No new event comes for callers that waited while descriptors ran out.
+        batch(|| self.accept());
         self.has_ipv6 = outbound::has_ipv6();
         let mut gone = Vec::new();
         for (router, session) in &mut self.sessions {

@@ -4,9 +4,11 @@ use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use proxy::socket::{is_connected, unless_blocked};
+
 use super::Gate;
 use crate::engine::identity::RouterId;
-use crate::engine::relay::{self, Leg, Peer, Progress, Relay, unless_blocked};
+use crate::engine::relay::{self, Leg, Peer, Progress, Relay};
 use crate::engine::wire::{CONNECTED, CONNECTED_BY_MPTCP, Opening};
 use crate::engine::{FlowReport, Reactor, Source};
 use crate::kernel::extra_subflows;
@@ -53,7 +55,7 @@ impl Stream {
             }
             State::Connecting { inner, outer, destination } => {
                 inner.stream.take_error()?.map_or(Ok(()), Err)?;
-                if outer.is_connected()? {
+                if is_connected(&outer.stream)? {
                     let answer = if extra_subflows(&outer.stream).is_some() { CONNECTED_BY_MPTCP } else { CONNECTED };
                     (
                         State::Open { relay: Relay::new(outer, inner, Peer::Router(answer)), destination },

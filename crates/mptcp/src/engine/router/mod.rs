@@ -7,13 +7,13 @@ mod links;
 mod streams;
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::time::{Duration, Instant};
 
-use host::{Context, TPROXY_PORT, mark, sysctl};
+use host::{Context, TPROXY_PORT, mark};
 use mio::{Interest, Token};
 use proxy::packet::{self, Packet, Unreachable};
 use proxy::transparent;
+use proxy::transparent::Listeners;
 
 use self::datagrams::{Datagrams, Inside};
 use self::links::Links;
@@ -35,7 +35,7 @@ const FAREWELL: Duration = Duration::from_millis(50);
 
 pub(super) struct Router {
     reactor: Reactor,
-    listeners: Vec<(TcpListener, UdpSocket)>,
+    listeners: Vec<Listeners>,
     streams: Streams,
     datagrams: Datagrams,
     links: Links,
@@ -58,20 +58,15 @@ impl Router {
     pub fn new(reactor: Reactor, setup: RouterSetup) -> Result<Self> {
         let installation = Installation::begin(&setup.state_dir, End::Router)?;
         let _ = proxy::socket::raise_descriptor_limit();
-        let has_ipv6 = sysctl::is(&sysctl::ipv6("lo", "disable_ipv6"), "0");
-        let loopbacks =
-            [IpAddr::from(Ipv4Addr::LOCALHOST)].into_iter().chain(has_ipv6.then_some(Ipv6Addr::LOCALHOST.into()));
-        let mut listeners = Vec::new();
-        for (number, address) in loopbacks.map(|ip| SocketAddr::new(ip, TPROXY_PORT)).enumerate() {
-            let listen = || {
-                let (tcp, udp) =
-                    (transparent::listen_tcp(address, mark::DIRECT)?, transparent::listen_udp(address, mark::DIRECT)?);
-                proxy::socket::enlarge_buffers(&udp, 2 << 20);
-                reactor.watch(&tcp, Source::Listener(number).into(), Interest::READABLE)?;
-                reactor.watch(&udp, Source::Datagrams(number).into(), Interest::READABLE).map(|()| (tcp, udp))
-            };
-            listeners.push(listen().cannot(format!("listen on {address} for intercepted traffic"))?);
-        }
+        let listen = || {
+            let listeners = transparent::listen(TPROXY_PORT, mark::DIRECT)?;
+            for (number, Listeners { tcp, udp }) in listeners.iter().enumerate() {
+                reactor.watch(tcp, Source::Listener(number).into(), Interest::READABLE)?;
+                reactor.watch(udp, Source::Datagrams(number).into(), Interest::READABLE)?;
+            }
+            Ok(listeners)
+        };
+        let listeners = listen().cannot(format!("listen on port {TPROXY_PORT} for intercepted traffic"))?;
         Ok(Self {
             reactor,
             listeners,
@@ -94,7 +89,7 @@ impl Router {
     }
 
     fn accept(&mut self, number: usize) -> io::Result<()> {
-        let (client, source) = self.listeners[number].0.accept()?;
+        let (client, source) = self.listeners[number].tcp.accept()?;
         let seen = transparent::describe(&client, source)?;
         // A program that calls the port itself names no destination.
         if seen.destination.ip().is_loopback() {
@@ -123,7 +118,7 @@ impl Router {
     }
 
     fn take_udp(&mut self, number: usize, buffer: &mut [u8]) -> io::Result<()> {
-        let (length, seen) = transparent::receive(&self.listeners[number].1, buffer)?;
+        let (length, seen) = transparent::receive(&self.listeners[number].udp, buffer)?;
         if !seen.destination.ip().is_loopback() {
             let (remote, payload) = (seen.destination, &buffer[..length]);
             self.send_datagram(Inside::Udp(seen.source), |flow| Message::Udp { flow, remote, payload });
@@ -240,6 +235,10 @@ impl Role for Router {
         self.streams.tick(&self.reactor, &self.links, now);
         if now - self.swept >= SWEEP_INTERVAL {
             self.swept = now;
+            // No new event comes for callers that waited while descriptors ran out.
+            for number in 0..self.listeners.len() {
+                batch(|| self.accept(number));
+            }
             self.datagrams.expire(now);
             if self.failure.is_some() {
                 let _ = self.install();

@@ -126,7 +126,7 @@ impl Streams {
         if let State::Opening { client, attempt, .. } = &mut stream.state {
             client.stream.take_error()?.map_or(Ok(()), Err)?;
             let Some((leg, _)) = attempt else { return Ok(Progress::Waiting) };
-            match leg.is_connected() {
+            match proxy::socket::is_connected(&leg.stream) {
                 Ok(false) => return Ok(Progress::Waiting),
                 Ok(true) if extra_subflows(&leg.stream).is_some() => {}
                 Ok(true) if stream.way != Way::Direct => {

@@ -59,7 +59,7 @@ impl Link {
         hub_addresses: &[SocketAddr],
     ) -> Result<Self, TooManyLinks> {
         let now = reactor.now;
-        let hub_addresses = usable_addresses(&settings, hub_addresses);
+        let hub_addresses = settings.hub_addresses(hub_addresses);
         let mut link = Self {
             slot,
             udp_id: bond.add_link(now, for_carrier(&settings, Carrier::Udp, hub_addresses.first().copied()))?,
@@ -102,7 +102,7 @@ impl Link {
         settings: LinkSettings,
         hub: &[SocketAddr],
     ) {
-        let hub_addresses = usable_addresses(&settings, hub);
+        let hub_addresses = settings.hub_addresses(hub);
         if settings == self.settings && hub_addresses == self.hub_addresses {
             return;
         }
@@ -270,11 +270,6 @@ impl Link {
             stats,
         })
     }
-}
-
-fn usable_addresses(link: &LinkSettings, hub: &[SocketAddr]) -> Vec<SocketAddr> {
-    let routed = hub.iter().copied().filter(|address| if address.is_ipv4() { link.ipv4 } else { link.ipv6 });
-    link.hub_address.map_or_else(|| routed.collect(), |own| vec![own])
 }
 
 /// Header bytes around each packet.
