@@ -5,6 +5,9 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
@@ -40,13 +43,22 @@ pub fn hurry() {
     }
 }
 
-/// Raises the priority of each of a process's threads, as far as this one's privileges allow.
-pub fn favour(process: u32) {
-    let threads = std::fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
-    for thread in threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
-        // SAFETY: setpriority takes no pointers.
-        unsafe { libc::setpriority(libc::PRIO_PROCESS, thread, -15) };
+/// Gives one process the first of this one's cores, and keeps the `others` off it. With one core it does nothing.
+pub fn set_apart(process: u32, others: impl Iterator<Item = u32>) -> io::Result<()> {
+    let mut rest = sched_getaffinity(Pid::this())?;
+    let cores: Vec<_> = (0..CpuSet::count()).filter(|&core| rest.is_set(core) == Ok(true)).collect();
+    let [first, _, ..] = cores[..] else { return Ok(()) };
+    let mut own = CpuSet::new();
+    own.set(first)?;
+    rest.unset(first)?;
+    for (process, cores) in others.map(|other| (other, rest)).chain([(process, own)]) {
+        let threads = std::fs::read_dir(format!("/proc/{process}/task"))?.flatten();
+        for thread in threads.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+            // The thread may have ended.
+            let _ = sched_setaffinity(Pid::from_raw(thread), &cores);
+        }
     }
+    Ok(())
 }
 
 /// When the kernel received the socket's last datagram, as a time since 1970. The first call turns the stamps on.

@@ -106,10 +106,6 @@ pub fn start(system: &System, case: &Case, network: &Network, binary: &Path, fol
         routers.push(router);
     }
     let mut programs = vec![hub.serve()?];
-    if routers.len() > 1 {
-        // Real routers have processors of their own; here a crowd of them would leave the hub a hundredth of one.
-        sys::favour(programs[0].id());
-    }
     for router in &routers {
         programs.push(router.up()?);
     }
@@ -117,6 +113,10 @@ pub fn start(system: &System, case: &Case, network: &Network, binary: &Path, fol
     let links = if case.router.contains_key("link") { 1 } else { network.links.len() };
     for (router, program) in routers.iter().zip(&mut programs[1..]) {
         router.wait_connected(program, links, super::connect_limit(&network.links))?;
+    }
+    if routers.len() > 1 {
+        // Real routers have processors of their own. Here a crowd of them would starve the hub.
+        sys::set_apart(programs[0].id(), programs[1..].iter().map(Program::id))?;
     }
     let client = if proxies.is_empty() { &network.lan } else { &network.router }.clone();
     let instances = vec![hub, routers.swap_remove(0)];
