@@ -1,28 +1,28 @@
 //! How much of its throughput a connected router keeps while its hub is flooded. It needs root, and makes a network
 //! of its own: `cargo bench --bench hub_flood`. `HAWSER` names another build to measure.
 
-use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream, UdpSocket};
+mod support;
+
+use std::net::{Ipv4Addr, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rand::{RngCore, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use testkit::{HUB_PORT, HUB_V4, LinkPlan, ORIGIN_V4, PATIENCE, Site};
+use support::Download;
+use testkit::{HUB_PORT, HUB_V4, LinkPlan, PATIENCE, Site};
 
 const LINK_MBIT: u32 = 100;
 const WARM_UP: Duration = Duration::from_secs(1);
 const MEASURED: Duration = Duration::from_secs(4);
 
 fn main() {
-    // `cargo test --all-targets` runs this too, without the flag.
-    if !std::env::args().any(|argument| argument == "--bench") {
+    if !support::is_wanted() {
         return;
     }
     let Some(site) = Site::new(&[LinkPlan::shaped(LINK_MBIT); 2]) else { return };
-    let program = std::env::var_os("HAWSER").unwrap_or(env!("CARGO_BIN_EXE_hawser").into());
-    let (mut hub, mut router) = site.configure(program, &[], "");
+    let (mut hub, mut router) = site.configure(support::program(), &[], "");
 
     // Until the hub starts, its port belongs to an eavesdropper.
     let eavesdropper = site.hub.run(|| UdpSocket::bind((HUB_V4, HUB_PORT))).unwrap().unwrap();
@@ -66,29 +66,18 @@ fn main() {
 
 /// Downloads while one thread at the origin repeats `attack`. Returns Mbit/s, and attacks a second.
 fn measure(site: &Site, mut attack: impl FnMut() + Send) -> (f64, f64) {
-    let listener = site.origin.run(|| TcpListener::bind((ORIGIN_V4, 0))).unwrap().unwrap();
-    let mut client = site.lan.run(|| TcpStream::connect(listener.local_addr().unwrap())).unwrap().unwrap();
-    let mut server = listener.accept().unwrap().0;
+    let mut download = Download::start(site);
     let over = AtomicBool::new(false);
     thread::scope(|scope| {
-        scope.spawn(move || while server.write_all(&[0; 65_536]).is_ok() {});
         let attacker = scope.spawn(|| {
             site.origin.enter().unwrap();
             let start = Instant::now();
             let count = std::iter::repeat_with(&mut attack).take_while(|()| !over.load(Ordering::Relaxed)).count();
             count as f64 / start.elapsed().as_secs_f64()
         });
-        let mut read_for = |span: Duration| {
-            let (start, mut buffer, mut bytes) = (Instant::now(), vec![0; 1 << 18], 0);
-            while start.elapsed() < span {
-                bytes += client.read(&mut buffer).unwrap();
-            }
-            bytes as f64 * 8e-6 / start.elapsed().as_secs_f64()
-        };
-        read_for(WARM_UP);
-        let mbit = read_for(MEASURED);
+        download.read_for(WARM_UP);
+        let mbit = download.read_for(MEASURED);
         over.store(true, Ordering::Relaxed);
-        drop(client);
         (mbit, attacker.join().unwrap())
     })
 }

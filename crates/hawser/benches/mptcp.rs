@@ -1,17 +1,21 @@
 //! What an unmodified iperf3 gets from two 50 Mbit/s links, after `hawser mptcp setup` and through the `mptcp` engine.
 //! Run as root: `cargo bench -p hawser --bench mptcp`.
 
+mod support;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/mptcp/support.rs"]
-mod support;
+mod with_mptcp;
 
 use std::net::IpAddr;
 use std::thread::{self, sleep};
 use std::time::Duration;
 
 use serde_json::Value;
-use support::{HAWSER, STRIP_MPTCP, SetUp, run_with_mptcp, start_engine, wait_for_listener};
 use testkit::{LinkPlan, Namespace, ORIGIN_V4, ORIGIN_V6, Process, Site};
+use with_mptcp::{
+    CABLE_SERVER, HAWSER, STRIP_MPTCP, SetUp, hosts_on_two_cables, multihome_origin, run_with_mptcp, start_engine,
+    wait_for_listener,
+};
 
 const LINK_MBIT: u32 = 50;
 const LINK: LinkPlan = LinkPlan::shaped(LINK_MBIT);
@@ -29,67 +33,62 @@ fn shares(client: &Namespace, server: IpAddr, seconds: u32) -> Vec<f64> {
 }
 
 fn print(case: &str, shares: &[f64]) {
-    println!("{case:<56} {:.3}", shares.iter().sum::<f64>() / shares.len() as f64);
+    println!("{case:<64} {:.3}", shares.iter().sum::<f64>() / shares.len() as f64);
 }
 
-fn serve(site: &Site) -> Process {
-    let server = run_with_mptcp(&site.origin, "iperf3 --server");
-    wait_for_listener(&site.origin, 5201);
+fn serve(host: &Namespace) -> Process {
+    let server = run_with_mptcp(host, "iperf3 --server");
+    wait_for_listener(host, 5201);
     server
 }
 
 /// One connection, during which the link that it began on goes down at 6 s and returns at 9 s.
-fn with_a_flap(site: &Site, case: &str, server: IpAddr) {
+fn with_a_flap(case: &str, client: &Namespace, server: IpAddr, set_up: impl Fn(bool) + Sync) {
     let shares = thread::scope(|scope| {
         scope.spawn(|| {
             for (wait, up) in [(2 * FLAP, false), (FLAP, true)] {
                 sleep(wait);
-                site.set_up(0, up);
+                set_up(up);
             }
         });
-        shares(&site.router, server, 16)
+        shares(client, server, 16)
     });
     print(case, &shares[2..6]);
     print(&format!("{case}, 2 s after a link's return"), &shares[11..]);
 }
 
-/// Gives the origin a second interface, and limits each of the two to a link's rate.
-fn multihome_origin(site: &Site) {
-    site.net.veth("toorigin2", &site.origin, "eth1").unwrap();
-    site.net.ip("addr add 192.0.2.1/24 dev toorigin2").unwrap();
-    site.origin.ip("addr add 192.0.2.2/24 dev eth1\nroute add default via 192.0.2.1 metric 200").unwrap();
-    for device in ["eth0", "eth1"] {
-        site.origin
-            .sh(&format!("tc qdisc add dev {device} root tbf rate {LINK_MBIT}mbit burst 32k latency 50ms"))
-            .unwrap();
-    }
+fn over_two_cables() {
+    let (client, server) = hosts_on_two_cables(LINK_MBIT);
+    let _running = (SetUp::new(&client, &[]), SetUp::new(&server, &["--server"]), serve(&server));
+    let set_up = |up| drop(client.ip(if up { "link set eth0 up" } else { "link set eth0 down" }).unwrap());
+    with_a_flap("setup, two hosts on two cables", &client, CABLE_SERVER, set_up);
 }
 
 fn main() {
-    // `cargo test --all-targets` runs this too, without the flag.
-    if !std::env::args().any(|argument| argument == "--bench") {
+    if !support::is_wanted() {
         return;
     }
     let cases = [
         ("setup, IPv4", ORIGIN_V4, false),
         ("setup, IPv6", ORIGIN_V6, false),
-        ("setup, both multihomed", ORIGIN_V4, true),
+        ("setup, routed server with two links", ORIGIN_V4, true),
     ];
     for (case, server, multihomed) in cases {
         let Some(site) = Site::new(&[LINK; 2]) else { return };
         let _server_side = multihomed.then(|| {
-            multihome_origin(&site);
+            multihome_origin(&site, LINK_MBIT);
             SetUp::new(&site.origin, &["--server"])
         });
-        let _running = (SetUp::new(&site.router, &[]), serve(&site));
-        with_a_flap(&site, case, server);
+        let _running = (SetUp::new(&site.router, &[]), serve(&site.origin));
+        with_a_flap(case, &site.router, server, |up| site.set_up(0, up));
     }
+    over_two_cables();
 
     let Some(site) = Site::new(&[LINK; 2]) else { return };
     (0..2).for_each(|link| site.filter(link, STRIP_MPTCP));
-    let (setup, _server) = (SetUp::new(&site.router, &[]), serve(&site));
+    let (setup, _server) = (SetUp::new(&site.router, &[]), serve(&site.origin));
     print("setup, modems strip MPTCP", &shares(&site.router, ORIGIN_V4, 6)[2..]);
     drop(setup);
     let _daemons = start_engine(&site, "");
-    with_a_flap(&site, "engine, modems strip MPTCP", ORIGIN_V4);
+    with_a_flap("engine, modems strip MPTCP", &site.router, ORIGIN_V4, |up| site.set_up(0, up));
 }

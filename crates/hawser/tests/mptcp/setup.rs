@@ -42,16 +42,10 @@ fn two_multihomed_hosts_joined_by_cables_use_both() {
     if !has_namespaces() || !has_programs(&["iperf3", "mptcpize"]) {
         return;
     }
-    let (client, server) = (Namespace::new().unwrap(), Namespace::new().unwrap());
-    for cable in ["0", "1"] {
-        let name = format!("eth{cable}");
-        client.veth(&name, &server, &name).unwrap();
-        client.sh(&format!("ip addr add 10.0.{cable}.1/24 dev {name}; tc qdisc add dev {name} root tbf rate 10mbit burst 32k latency 50ms")).unwrap();
-        server.ip(&format!("addr add 10.0.{cable}.2/24 dev {name}")).unwrap();
-    }
+    let (client, server) = hosts_on_two_cables(10);
     let before = [network_state(&client), network_state(&server)];
     let setups = [SetUp::new(&client, &[]), SetUp::new(&server, &["--server"])];
-    let running = iperf3(&client, &server, "10.0.0.2");
+    let running = iperf3(&client, &server, &CABLE_SERVER.to_string());
     wait_for("a megabyte on each cable", || {
         let status = mptcp_status(&server);
         let subflows =
@@ -63,6 +57,19 @@ fn two_multihomed_hosts_joined_by_cables_use_both() {
     drop((running, setups));
     assert_network_state(&client, &before[0]);
     assert_network_state(&server, &before[1]);
+}
+
+#[test]
+fn each_link_is_paired_with_each_address_that_the_server_announces() {
+    let Some(site) = Site::new(&[SHAPED; 2]).filter(|_| has_programs(&["iperf3", "mptcpize"])) else { return };
+    multihome_origin(&site, 10);
+    let _setups = [SetUp::new(&site.router, &[]), SetUp::new(&site.origin, &["--server"])];
+    let _running = iperf3(&site.router, &site.origin, &ORIGIN_V4.to_string());
+    wait_for("four subflows", || {
+        let status = mptcp_status(&site.router);
+        let has_four = |one: &serde_json::Value| one["subflows"].as_array().unwrap().len() == 4;
+        status["connections"].as_array().unwrap().iter().any(has_four).then_some(()).ok_or(status.to_string())
+    });
 }
 
 #[test]

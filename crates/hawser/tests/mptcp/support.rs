@@ -1,4 +1,4 @@
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Stdio;
 
@@ -50,6 +50,32 @@ impl SetUp {
 impl Drop for SetUp {
     fn drop(&mut self) {
         self.run("teardown", &[]);
+    }
+}
+
+pub const CABLE_SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 0, 0, 2));
+
+/// A client and a server, joined by `eth0` and `eth1` of this rate and with no default route.
+pub fn hosts_on_two_cables(mbit: u32) -> (Namespace, Namespace) {
+    let (client, server) = (Namespace::new().unwrap(), Namespace::new().unwrap());
+    for cable in 0..2 {
+        let name = format!("eth{cable}");
+        client.veth(&name, &server, &name).unwrap();
+        for (host, number) in [(&client, 1), (&server, 2)] {
+            host.ip(&format!("addr add 10.0.{cable}.{number}/24 dev {name}")).unwrap();
+            host.sh(&format!("tc qdisc add dev {name} root tbf rate {mbit}mbit burst 32k latency 50ms")).unwrap();
+        }
+    }
+    (client, server)
+}
+
+/// Gives the origin a second interface, and limits each of the two to this rate.
+pub fn multihome_origin(site: &Site, mbit: u32) {
+    site.net.veth("toorigin2", &site.origin, "eth1").unwrap();
+    site.net.ip("addr add 192.0.2.1/24 dev toorigin2").unwrap();
+    site.origin.ip("addr add 192.0.2.2/24 dev eth1\nroute add default via 192.0.2.1 metric 200").unwrap();
+    for device in ["eth0", "eth1"] {
+        site.origin.sh(&format!("tc qdisc add dev {device} root tbf rate {mbit}mbit burst 32k latency 50ms")).unwrap();
     }
 }
 
