@@ -13,6 +13,15 @@ pub(crate) fn kill(process: libc::pid_t) -> Result<(), Error> {
     }
 }
 
+/// glibc keeps what is freed inside its heap, so a process would stay as large as its worst moment made it.
+pub(crate) fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim takes no pointers, and locks each arena while it works.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// The index and name of every interface.
 pub(crate) fn interfaces() -> Vec<(u32, String)> {
     let Ok(interfaces) = nix::net::if_::if_nameindex() else { return Vec::new() };

@@ -31,6 +31,7 @@ use crate::web::{self, Timeline, View};
 use crate::{Error, Instance};
 
 const TICK: Duration = Duration::from_secs(1);
+const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The queue of these has no bound of its own: each is a change of state or a local caller, never a packet or a flow.
 enum Event {
@@ -74,6 +75,7 @@ struct Supervisor {
     /// Whoever runs a speed test now.
     tester: Option<Caller>,
     started: Instant,
+    trimmed: Instant,
     state: StateFolder,
 }
 
@@ -101,8 +103,18 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
         Config::Router(config) => Box::new(router::Router::start(config, &events, &mut state)?),
     };
     let (history, journal, timeline, tester) = Default::default();
-    let mut supervisor =
-        Supervisor { role, keeper, history, journal, timeline, web, tester, started: Instant::now(), state };
+    let mut supervisor = Supervisor {
+        role,
+        keeper,
+        history,
+        journal,
+        timeline,
+        web,
+        tester,
+        started: Instant::now(),
+        trimmed: Instant::now(),
+        state,
+    };
     tell_systemd(NotifyState::Ready);
     supervisor.serve(&inbox)?;
     tell_systemd(NotifyState::Stopping);
@@ -201,6 +213,10 @@ impl Supervisor {
         self.history.record(now, snapshot);
         self.keeper.roll_back_if_due(now, &mut *self.role);
         self.state.retry();
+        if now - self.trimmed >= TRIM_INTERVAL {
+            self.trimmed = now;
+            crate::system::return_free_memory();
+        }
         if self.tester.take_if(|tester| tester.has_left()).is_some() {
             // If this fails, the role reports it and tries again.
             let _ = self.role.lend_links(None);

@@ -53,7 +53,8 @@ impl Instance {
     /// Runs a command such as `invite` to its end, and returns what it printed.
     pub fn run(&self, words: &[&str]) -> Result<String> {
         let output = self.command(words).output().with_context(|| format!("cannot run {}", self.binary.display()))?;
-        ensure!(output.status.success(), "hawser {}: {}", words[0], String::from_utf8_lossy(&output.stderr).trim());
+        let (status, errors) = (output.status, String::from_utf8_lossy(&output.stderr));
+        ensure!(status.success(), "`{} {}` ended with {status}: {}", self.binary.display(), words[0], errors.trim());
         Ok(String::from_utf8_lossy(&output.stdout).into_owned())
     }
 
