@@ -21,11 +21,14 @@ const SPILL_AFTER: f64 = 0.01;
 /// A datagram flow that is cramped for this long moves to links with this many times the rate.
 const CRAMPED_SECONDS: f64 = 0.2;
 const WORTH_MOVING: f64 = 1.3;
+/// A datagram flow keeps a distant home for this many seconds after it was last bulk.
+const HOME_SECONDS: f64 = 10.0;
 
 /// Where a bulk datagram flow lives.
 struct Home {
     link: LinkId,
     cramped_since: Option<Time>,
+    bulk_at: Time,
 }
 
 pub(super) struct Arrival {
@@ -71,8 +74,18 @@ impl Arrival {
             .collect()
     }
 
-    fn suits_sparse_datagrams(scene: &dyn Scene, flow: &FlowView, link: &LinkView) -> bool {
+    fn suits_sparse_datagrams(&mut self, scene: &dyn Scene, flow: &FlowView, link: &LinkView) -> bool {
         let Some(best) = allowed(scene, flow).next() else { return false };
+        if let Some(home) = self.homes.get(&flow.id) {
+            // A sender slows down when its round trip grows. Were it then sent the short way at times, it would take
+            // what it had overtaken for lost, and never speed up again.
+            let distant = allowed(scene, flow).find(|own| own.id == home.link && !similar(own, best));
+            if scene.now().seconds_since(home.bulk_at) > HOME_SECONDS {
+                self.homes.remove(&flow.id);
+            } else if let Some(distant) = distant {
+                return distant.id == link.id;
+            }
+        }
         let kept = allowed(scene, flow).find(|last| Some(last.id) == flow.last_link);
         let kept = kept.filter(|last| last.arrival <= best.arrival + STICKINESS.max(1.2 * best.packet_time));
         kept.unwrap_or(best).id == link.id
@@ -83,7 +96,8 @@ impl Arrival {
         let find = |id: Option<LinkId>| allowed(scene, flow).find(|link| Some(link.id) == id);
         let known = self.homes.get(&flow.id).map(|home| home.link);
         let Some(mut here) = find(known).or(find(flow.last_link)).or(allowed(scene, flow).next()) else { return false };
-        let home = self.homes.entry(flow.id).or_insert(Home { link: here.id, cramped_since: None });
+        let home = self.homes.entry(flow.id).or_insert(Home { link: here.id, cramped_since: None, bulk_at: now });
+        home.bulk_at = now;
 
         let waiting = flow.fresh as f64;
         let spills = waiting > here.rate * SPILL_AFTER + here.mtu as f64;
@@ -114,7 +128,7 @@ impl Placement for Arrival {
         let mut resend = false;
         let suits = match flow.kind {
             FlowKind::Datagram if !scene.thrifty() && worth_waiting(scene, flow, link) => false,
-            FlowKind::Datagram if sparse => Arrival::suits_sparse_datagrams(scene, flow, link),
+            FlowKind::Datagram if sparse => self.suits_sparse_datagrams(scene, flow, link),
             // One slow link is never enough, and their delays vary too much to keep order anyway.
             FlowKind::Datagram if scene.thrifty() => true,
             FlowKind::Datagram => self.suits_bulk_datagrams(scene, flow, link),
@@ -141,5 +155,25 @@ impl Placement for Arrival {
 
     fn rescues(&self) -> bool {
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixture::*;
+    use super::*;
+
+    #[test]
+    fn a_datagram_flow_that_slows_down_keeps_its_distant_link_for_a_while() {
+        let (near, far) = (link(0, 10, 0.002), link(1, 1000, 0.4));
+        let datagrams = FlowView { kind: FlowKind::Datagram, last_link: Some(far.id), ..flow(1, 1) };
+        let (mut scene, mut arrival) = (Fixture::new(&[near, far], &[]), Arrival::new(Mode::Balanced));
+        let mut takers = |seconds, sparse| {
+            scene.now = Time::ZERO.plus_seconds(seconds);
+            [near, far].map(|link| arrival.place(&scene, &datagrams, sparse, 1.0, &link).is_some())
+        };
+        assert_eq!(takers(0.0, false), [false, true]);
+        assert_eq!(takers(9.0, true), [false, true]);
+        assert_eq!(takers(11.0, true), [true, false]);
     }
 }
