@@ -96,8 +96,8 @@ impl Host {
     }
 
     /// A descriptor for the device [`tun::NAME`], while traffic is intercepted.
-    pub fn tun(&self) -> Option<OwnedFd> {
-        lock(&self.state).installer.as_ref()?.tun.try_clone().ok()
+    pub fn tun(&self) -> Option<Arc<OwnedFd>> {
+        Some(Arc::clone(&lock(&self.state).installer.as_ref()?.tun))
     }
 
     /// Restores the machine.

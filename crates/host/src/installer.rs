@@ -2,6 +2,7 @@
 
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use ipnet::IpNet;
 
@@ -14,7 +15,7 @@ use crate::{Context, Intercept, Ledger, Link, MAX_LINKS, Result, conntrack, fire
 
 pub(crate) struct Installer {
     ledger: Ledger,
-    pub tun: OwnedFd,
+    pub tun: Arc<OwnedFd>,
     /// A link's slot is its place here. It keeps it while absent, so that its flows' marks stay true.
     slots: Vec<String>,
     pub table: nft::Table,
@@ -26,7 +27,7 @@ impl Installer {
     pub fn new(state_dir: &Path) -> Result<Self> {
         let mut ledger = Ledger::resume(state_dir.join(ROUTER_RECORD), &router_changes())?;
         // The device goes with this process, so it needs no record yet. Being unique, it is also the namespace's lock.
-        let tun = tun::create(tun::NAME)?;
+        let tun = Arc::new(tun::create(tun::NAME)?);
         router_changes().into_iter().for_each(|change| ledger.record(change));
         Ok(Self { ledger, tun, slots: Vec::new(), table: nft::Table::new(firewall::TABLE), classified_by: None })
     }

@@ -16,7 +16,7 @@ use super::{LIMITS, SYSTEM, read_core, read_limits};
 
 const TOP: Shape = Shape { header: "", keys: &["version", "role", "engine", "name", "private_key"] };
 const HUB: Shape = Shape { header: "[[hub]]", keys: &["endpoint", "public_key", "invitation_key"] };
-const LAN: Shape = Shape { header: "[lan]", keys: &["interfaces"] };
+const LAN: Shape = Shape { header: "[lan]", keys: &["interfaces", "isolated"] };
 pub(super) const BOND: Shape = Shape {
     header: "[bond]",
     keys: &["mode", "scheduler", "congestion", "outage", "key_rotation", "without_hub", "failover"],
@@ -53,6 +53,8 @@ pub struct RouterConfig {
     /// In order of preference; never empty.
     pub hubs: Vec<HubEntry>,
     pub lan: Vec<Interface>,
+    /// Those of the LAN whose devices reach only the internet, and the router's DHCP and DNS.
+    pub isolated: Vec<Interface>,
     /// Empty for every interface that has a default route.
     pub links: Vec<LinkEntry>,
     pub options: bond::Options,
@@ -124,6 +126,7 @@ impl RouterConfig {
             private_key,
             hubs,
             lan,
+            isolated: lan_section.list("isolated")?,
             options: read_options(&bond)?,
             without_hub: bond.optional("without_hub")?.unwrap_or(if all_slow {
                 WithoutHub::Wait

@@ -73,7 +73,7 @@ impl Router {
 
     /// Turns the next echo request in the TUN device into its reply.
     pub fn answer_ping(&self) {
-        let mut tun = File::from(self.host.tun().unwrap());
+        let mut tun = File::from(self.host.tun().unwrap().try_clone().unwrap());
         let mut buffer = [0; 2048];
         let reply = wait_for("an echo request", || {
             let length = tun.read(&mut buffer)?;

@@ -7,6 +7,7 @@ mod quota;
 mod reach;
 mod report;
 mod resolve;
+mod rules;
 mod survey;
 mod way;
 
@@ -150,7 +151,7 @@ impl Router {
             let _ = events.send(supervisor::Event::Router(Event::DevicesChanged));
         })?;
         site.links.devices = host.links();
-        site.tun = host.tun().map(Arc::new);
+        site.tun = host.tun();
         let (state, metered) = (site.state(), Instant::now());
         let mut router = Self { site, engine, host, installed, engine_is_stale: true, failure: None, state, metered };
         if let Err(error) = router.apply() {
@@ -261,7 +262,7 @@ impl Role for Router {
     fn handle(&mut self, event: Event, state: &mut StateFolder) {
         let site = &mut self.site;
         match event {
-            Event::DevicesChanged => site.links.devices = self.host.links(),
+            Event::DevicesChanged => (site.links.devices, site.tun) = (self.host.links(), self.host.tun()),
             Event::Resolved { host, addresses } => site.hubs.resolved(host, addresses, state),
             Event::EngineChecked(differs) => site.hubs.engine_checked(differs),
             Event::Surveyed(findings) => {
