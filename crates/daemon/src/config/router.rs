@@ -115,8 +115,7 @@ impl RouterConfig {
         for section in top.tables(&FORWARD, MOST_RULES)? {
             Forward::read_into(&section, &mut forwards)?;
         }
-        // A handshake over a 2.4 kbit/s link takes seconds, and nothing useful crosses one unbonded.
-        let all_slow = !links.is_empty() && links.iter().all(|link| link.profile == Profile::Iridium);
+        // A handshake over a 2.4 kbit/s link takes seconds.
         let any_slow = links.iter().any(|link| link.profile == Profile::Iridium);
         let failover = at_least_a_second(&bond, "failover")?;
         Ok(Self {
@@ -125,14 +124,10 @@ impl RouterConfig {
             name: top.optional("name")?.map(|Name(name)| name),
             private_key,
             hubs,
+            isolated: read_isolated(&lan_section, &lan)?,
             lan,
-            isolated: lan_section.list("isolated")?,
             options: read_options(&bond)?,
-            without_hub: bond.optional("without_hub")?.unwrap_or(if all_slow {
-                WithoutHub::Wait
-            } else {
-                WithoutHub::Direct
-            }),
+            without_hub: bond.optional("without_hub")?.unwrap_or(WithoutHub::Wait),
             failover: failover.unwrap_or(Duration::from_secs(if any_slow { 90 } else { 10 })),
             rules: read_rules(top, &links)?,
             bypasses: bypass_sections.iter().map(|section| Bypass::read(section, &links)).collect::<Result<_, _>>()?,
@@ -181,6 +176,16 @@ fn read_options(bond: &Section) -> Result<bond::Options, Error> {
         outage: at_least_a_second(bond, "outage")?.unwrap_or(default.outage),
         rekey: at_least_a_second(bond, "key_rotation")?.unwrap_or(default.rekey),
     })
+}
+
+fn read_isolated(section: &Section, lan: &[Interface]) -> Result<Vec<Interface>, Error> {
+    let isolated: Vec<Interface> = section.list("isolated")?;
+    match isolated.iter().find(|one| !lan.iter().any(|inside| inside.matches(&one.0))) {
+        Some(Interface(stray)) => {
+            Err(section.error("isolated", format!("names \"{stray}\", which is not among `interfaces`; add it there")))
+        }
+        None => Ok(isolated),
+    }
 }
 
 fn read_links(top: &Section, lan: &[Interface]) -> Result<Vec<LinkEntry>, Error> {

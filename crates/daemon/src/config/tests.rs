@@ -107,12 +107,25 @@ fn a_mistake_gives_file_line_key_and_what_would_be_right() {
         ("[[link]]\ninterface = \"wan0\"\n[[rule]]\nlinks = \"wan9\"", "h.toml:11: `links` in [[rule]] names \"wan9\""),
         ("[[bypass]]\nlink = \"wan0\"", "h.toml:8: `destination` in [[bypass]] is missing"),
         ("[[forward]]\nport = 80\nto = \"camera\"", "h.toml:10: `to` in [[forward]] is \"camera\", but must be an IP"),
+        ("[lan]\ninterfaces = \"a1\"\nisolated = \"a*\"", "h.toml:10: `isolated` in [lan] names \"a*\", which is not"),
         ("[bond]\nmode = speed", "h.toml:9: not valid TOML"),
     ];
     for (appended, expected) in cases {
         let message = mistake(appended);
         assert!(message.starts_with(expected), "{appended}\ngave: {message}");
     }
+}
+
+#[test]
+fn by_default_nothing_leaves_unbonded() {
+    for links in ["", BOAT, "[[link]]\ninterface = \"ppp*\"\nprofile = \"iridium\""] {
+        assert_eq!(router(links).without_hub, WithoutHub::Wait, "{links}");
+    }
+}
+
+#[test]
+fn a_pattern_of_the_lan_covers_isolated_interfaces() {
+    assert_eq!(router("[lan]\ninterfaces = \"vlan*\"\nisolated = [\"vlan7\", \"vlan2*\"]").isolated.len(), 2);
 }
 
 #[test]

@@ -66,6 +66,8 @@ codes! {
     HubOtherEngine = "hub-other-engine", "Give `engine` the same value in both configs, and restart the one you changed.";
     MptcpFallback = "mptcp-fallback", "Set the sysctl net.mptcp.enabled to 1 on router and hub.";
     MptcpSinglePath = "mptcp-single-path", "Check `ip mptcp limits` at the connection's far end.";
+    SocketBuffersSmall = "socket-buffers-small", "Raise the sysctls net.core.rmem_max and net.core.wmem_max.";
+    SendFailed = "send-failed", "Check this machine's routes, firewall and socket buffers.";
     OutOfDescriptors = "out-of-descriptors", "Raise the hard limit on open files (LimitNOFILE under systemd).";
 }
 

@@ -121,12 +121,12 @@ fn the_package_and_the_first_page_bond_a_lan_and_removal_leaves_nothing() {
 
     router.service = None;
     router.follow("hawser down --keep-block");
-    assert_eq!(network_state(&site.router), before, "what the unit runs after a crash");
-    router.follow("printf '[bond]\\nwithout_hub = \"block\"' >> /etc/hawser/hawser.toml\nrm /run/notify");
+    assert_ne!(network_state(&site.router), before, "the block outlives a crash");
+    router.follow("printf '[bond]\\nwithout_hub = \"direct\"' >> /etc/hawser/hawser.toml\nrm /run/notify");
     router.start("hawser-router");
     router.service = None;
     router.follow("hawser down --keep-block");
-    assert_ne!(network_state(&site.router), before, "a block outlives a crash");
+    assert_eq!(network_state(&site.router), before, "what the unit runs after a crash");
 
     for machine in [&mut router, &mut hub] {
         machine.follow("dpkg --no-triggers --purge hawser\n! test -e /etc/hawser -o -e /var/lib/hawser");

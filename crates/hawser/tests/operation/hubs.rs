@@ -37,7 +37,8 @@ fn assert_blocked(site: &Site) {
 fn while_the_hub_is_down_traffic_goes_direct_in_both_families() {
     let Some(site) = Site::with_links(1) else { return };
     let blocked_port = "[[rule]]\nport = 7001\nblock = true";
-    let (mut hub, router) = site.bond(HAWSER, &format!("[bond]\nfailover = \"1 s\"\n{blocked_port}"));
+    let (mut hub, router) =
+        site.bond(HAWSER, &format!("[bond]\nfailover = \"1 s\"\nwithout_hub = \"direct\"\n{blocked_port}"));
     let _other_service = testkit::Echo::start(&site.origin, 7001);
     hub.kill();
     let status = router.wait_for_state("direct");
@@ -56,7 +57,8 @@ fn direct_traffic_avoids_a_first_link_that_has_no_internet() {
     let Some(site) = Site::with_links(2) else { return };
     site.serve();
     site.darken(0, true);
-    let (_hub_never_started, mut router) = site.configure(HAWSER, &[], "[bond]\nfailover = \"1 s\"");
+    let (_hub_never_started, mut router) =
+        site.configure(HAWSER, &[], "[bond]\nfailover = \"1 s\"\nwithout_hub = \"direct\"");
     router.up();
     router.wait_for_state("direct");
     wait_until_seen_as(&site, site.public_address(1, ORIGIN_V4));

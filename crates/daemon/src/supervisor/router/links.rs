@@ -142,13 +142,19 @@ impl Links {
             .filter(|link| link.is_ready() && link.is_allowed() && link.entry.profile != Profile::Iridium)
     }
 
-    /// The interface for unbonded traffic: of those most lately seen working, the first by tier and cost.
-    pub fn best_for_direct(&self) -> Option<String> {
+    /// The links that may carry unbonded traffic, best first: those most lately seen working, by tier and cost.
+    pub fn ranked_for_direct(&self) -> Vec<&Link> {
         let worked = |link: &Link| self.health.get(&link.name).map(|health| health.worked);
         let latest = self.fit_for_direct().filter_map(worked).max();
         let is_doubtful = |link| worked(link).map(|time| time + EQUALLY_SOUND) < latest;
-        let best = self.fit_for_direct().min_by_key(|&link| (is_doubtful(link), link.entry.tier, link.entry.cost))?;
-        best.device.as_ref().map(|device| device.name.clone())
+        let mut ranked: Vec<_> = self.fit_for_direct().collect();
+        ranked.sort_by_key(|&link| (is_doubtful(link), link.entry.tier, link.entry.cost));
+        ranked
+    }
+
+    /// The interface for unbonded traffic.
+    pub fn best_for_direct(&self) -> Option<String> {
+        self.ranked_for_direct().first()?.device.as_ref().map(|device| device.name.clone())
     }
 
     pub fn switch(&mut self, word: &str, on: bool, state: &mut StateFolder) -> Result<(), Error> {
