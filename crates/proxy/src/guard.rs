@@ -8,6 +8,10 @@ use ipnet::IpNet;
 /// How long the list of this host's addresses is trusted.
 const OWN_ADDRESSES_LIFE: Duration = Duration::from_secs(1);
 
+/// Where clouds serve a machine's own secrets outside the private and link-local ranges: Azure's WireServer, and
+/// Oracle's older metadata service.
+const CLOUD_SERVICES: [Ipv4Addr; 2] = [Ipv4Addr::new(168, 63, 129, 16), Ipv4Addr::new(192, 0, 0, 192)];
+
 #[derive(Clone, Debug, Default)]
 pub struct Guard {
     allow: Vec<IpNet>,
@@ -56,7 +60,8 @@ fn is_internal_v4(ip: Ipv4Addr) -> bool {
     let [first, second, ..] = ip.octets();
     let carrier_nat = first == 100 && second & 0xc0 == 64;
     // From 224 on: multicast, the reserved block and broadcast.
-    first == 0 || first >= 224 || carrier_nat || ip.is_loopback() || ip.is_private() || ip.is_link_local()
+    let reserved = first == 0 || first >= 224;
+    reserved || carrier_nat || CLOUD_SERVICES.contains(&ip) || ip.is_loopback() || ip.is_private() || ip.is_link_local()
 }
 
 fn is_internal_v6(ip: Ipv6Addr) -> bool {
@@ -109,6 +114,24 @@ mod tests {
         for v6 in ["::", "::1", "fe80::1", "fc00::1", "fdff::1", "fec0::1", "ff02::1", "2002:a00:1::1"] {
             assert!(!permits(&mut guard, v6), "{v6}");
         }
+    }
+
+    /// Only the table is asked; nothing is sent.
+    #[test]
+    fn the_clouds_metadata_services_are_refused_in_every_spelling() {
+        let mut guard = Guard::default();
+        for v4 in ["168.63.129.16", "192.0.0.192", "169.254.169.254", "100.100.100.200"] {
+            let [a, b, c, d] = v4.parse::<Ipv4Addr>().unwrap().octets();
+            let embedded =
+                ["", "::ffff:", "::", "::ffff:0:", "64:ff9b::", "64:ff9b:1::"].map(|start| format!("{start}{v4}"));
+            for address in embedded.into_iter().chain([format!("2002:{a:x}{b:02x}:{c:x}{d:02x}::1")]) {
+                assert!(!permits(&mut guard, &address), "{address}");
+            }
+        }
+        for v6 in ["fd00:ec2::254", "fd20:ce::254", "fe80::a9fe:a9fe"] {
+            assert!(!permits(&mut guard, v6), "{v6}");
+        }
+        assert!(guard.judge("168.63.129.17".parse().unwrap()));
     }
 
     #[test]
