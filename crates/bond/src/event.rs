@@ -55,8 +55,14 @@ pub enum Event {
     /// There is data, an end or a datagram to read. Not repeated until a read has found nothing.
     Readable(FlowId),
     /// There is room again after [`crate::Session::room`] gave 0, or [`crate::Session::write`] took less than all.
+    /// It also comes once if [`crate::Session::is_reset_by_peer`] instead.
     Writable(FlowId),
-    /// The flow is gone. What the peer wrote before resetting it has been read, or left unread for five seconds.
+    /// What had arrived in order, and was not read, when the session was lost. The stream's `Reset` follows.
+    Unread {
+        flow: FlowId,
+        bytes: Vec<u8>,
+    },
+    /// The flow is gone. What the peer wrote before resetting it has been read; only datagrams wait at most five seconds.
     Reset {
         flow: FlowId,
         code: ResetCode,

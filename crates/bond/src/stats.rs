@@ -71,6 +71,19 @@ pub struct DropCounters {
     pub overloaded: u64,
 }
 
+impl std::ops::Add for DropCounters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            malformed: self.malformed + other.malformed,
+            unauthenticated: self.unauthenticated + other.unauthenticated,
+            replayed: self.replayed + other.replayed,
+            overloaded: self.overloaded + other.overloaded,
+        }
+    }
+}
+
 impl DropCounters {
     pub(crate) fn count(&mut self, why: Dropped) {
         *match why {

@@ -28,6 +28,8 @@ pub struct Counters {
     pub flows_refused_by_limit: u64,
     /// UDP datagrams and pings for which there was no room or no socket.
     pub datagrams_dropped: u64,
+    /// Packets for the links that the kernel refused to send.
+    pub sends_failed: u64,
 }
 
 pub struct Remote<C> {

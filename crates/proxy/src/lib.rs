@@ -4,7 +4,9 @@
 //! Every socket made here is non-blocking, and is left to the caller's event loop.
 
 pub mod data_path;
+pub mod farewell;
 pub mod guard;
+pub mod http;
 pub mod negotiate;
 pub mod outbound;
 pub mod packet;
@@ -14,10 +16,8 @@ pub mod socks;
 pub mod transparent;
 pub mod tun;
 
-mod http;
-
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 pub use guard::Guard;
 
@@ -61,7 +61,8 @@ impl Destination {
     /// Reads an address or a host name of at most 255 bytes. The characters allowed in a name are safe to print.
     pub fn from_host(host: &[u8], port: u16) -> Option<Self> {
         let host = str::from_utf8(host).ok()?;
-        if let Ok(ip) = host.parse::<IpAddr>() {
+        let bare = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+        if let Some(ip) = bare.parse::<IpAddr>().ok().or_else(|| numeric_host(host).map(IpAddr::V4)) {
             return Some(SocketAddr::new(ip, port).into());
         }
         let plain = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
@@ -83,6 +84,26 @@ impl Destination {
     }
 }
 
+/// The other spellings that a resolver takes for an IPv4 address, such as `0xc0.0.513`. As names they would slip past
+/// the rules for that address.
+fn numeric_host(host: &str) -> Option<Ipv4Addr> {
+    let number = |part: &str| {
+        let (digits, radix) = match part.strip_prefix("0x").or(part.strip_prefix("0X")) {
+            Some(digits) => (digits, 16),
+            None => (part, if part.starts_with('0') { 8 } else { 10 }),
+        };
+        u32::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with('+'))
+    };
+    let numbers: Vec<u32> = host.strip_suffix('.').unwrap_or(host).split('.').map(number).collect::<Option<_>>()?;
+    // The last number fills all the bytes that the others leave.
+    let (last, leading) = numbers.split_last().filter(|_| numbers.len() <= 4)?;
+    let mut octets = last.to_be_bytes();
+    for (octet, &number) in octets.iter_mut().zip(leading) {
+        *octet = u8::try_from(number).ok().filter(|_| *octet == 0)?;
+    }
+    Some(octets.into())
+}
+
 impl From<SocketAddr> for Destination {
     fn from(address: SocketAddr) -> Self {
         Self::Address(socket::canonical(address))
@@ -94,6 +115,24 @@ impl fmt::Display for Destination {
         match self {
             Self::Address(address) => address.fmt(f),
             Self::Name(name, port) => write!(f, "{name}:{port}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_is_no_name_however_it_is_spelt() {
+        let ip = |host: &str| Destination::from_host(host.as_bytes(), 80).unwrap().ip();
+        for host in
+            "192.0.2.1 192.0.2.1. 3221225985 0xC0000201 0300.0.02.01 0xc0.0.513 192.513 [::ffff:c000:201]".split(' ')
+        {
+            assert_eq!(ip(host), Some([192, 0, 2, 1].into()), "{host}");
+        }
+        for host in ["192.0.2.1.example", "192.0.2.256", "256.1", "1.2.3.4.5", "09.1", "0xample"] {
+            assert_eq!(ip(host), None, "{host}");
         }
     }
 }

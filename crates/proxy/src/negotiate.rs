@@ -23,8 +23,9 @@ pub enum Step {
     Say(Vec<u8>),
     /// Send this and close.
     Reject(Vec<u8>),
-    /// Answer in the client's dialect; then relay, starting with `first_bytes`.
-    Connect { destination: Destination, first_bytes: Vec<u8>, dialect: Dialect },
+    /// Answer in the client's dialect; then relay, starting with `first_bytes`. The rest of a plain HTTP request, and
+    /// its response, must pass through `exchange`.
+    Connect { destination: Destination, first_bytes: Vec<u8>, dialect: Dialect, exchange: Option<Box<http::Exchange>> },
     /// Answer with [`associated`], and relay datagrams for as long as the connection stays open.
     Associate,
 }
@@ -77,7 +78,7 @@ impl Negotiation {
         }
         match socks::parse_request(&self.received) {
             Ok((Command::Connect(destination), rest)) => {
-                Step::Connect { destination, first_bytes: rest.to_vec(), dialect: Dialect::Socks }
+                Step::Connect { destination, first_bytes: rest.to_vec(), dialect: Dialect::Socks, exchange: None }
             }
             Ok((Command::Associate, _)) => Step::Associate,
             Err(Unparsed::Incomplete) => Step::Wait,
@@ -87,9 +88,9 @@ impl Negotiation {
 
     fn advance_http(&self) -> Step {
         match http::parse(&self.received) {
-            Ok(Some(http::Request { destination, tunnel, forward })) => {
-                let dialect = if tunnel { Dialect::HttpConnect } else { Dialect::HttpPlain };
-                Step::Connect { destination, first_bytes: forward, dialect }
+            Ok(Some(http::Request { destination, exchange, forward })) => {
+                let dialect = if exchange.is_none() { Dialect::HttpConnect } else { Dialect::HttpPlain };
+                Step::Connect { destination, first_bytes: forward, dialect, exchange }
             }
             Ok(None) => Step::Wait,
             Err(cause) => Step::Reject(http::error("400 Bad Request", cause)),
@@ -147,7 +148,7 @@ mod tests {
 
     fn connect(destination: &str, bytes: &[u8]) -> (Vec<u8>, Dialect) {
         match negotiate(bytes, bytes.len()) {
-            Step::Connect { destination: got, first_bytes, dialect } if got.to_string() == destination => {
+            Step::Connect { destination: got, first_bytes, dialect, .. } if got.to_string() == destination => {
                 (first_bytes, dialect)
             }
             other => panic!("{other:?}"),

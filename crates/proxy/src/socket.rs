@@ -14,6 +14,12 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 
 /// Unsent bytes that the kernel may hold for one connection. The rest waits in the engine, under flow control.
 const UNSENT_LIMIT: u32 = 256 << 10;
+/// The idle time before a keep-alive. Cloud NATs forget a connection in 240 s, and the kernel's timer may be an eighth late.
+const KEEPALIVE_AFTER: Duration = Duration::from_secs(180);
+/// Short enough that a lost keep-alive is repeated before the NAT forgets.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(20);
+/// With these a peer may be silent for 21 minutes, as a sleeping phone is.
+const KEEPALIVE_RETRIES: u32 = 54;
 const BACKLOG: i32 = 4096;
 /// Descriptors that the kernel makes room for at the start, at 8 bytes each.
 const DESCRIPTORS_AHEAD: u64 = 32_768;
@@ -99,7 +105,10 @@ pub fn tune_for_relay(socket: &Socket) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     // An emulated kernel may lack this option, which only shortens a queue.
     let _ = socket.set_tcp_notsent_lowat(UNSENT_LIMIT);
-    let keepalive = TcpKeepalive::new().with_time(Duration::from_secs(600)).with_interval(Duration::from_secs(75));
+    let keepalive = TcpKeepalive::new()
+        .with_time(KEEPALIVE_AFTER)
+        .with_interval(KEEPALIVE_INTERVAL)
+        .with_retries(KEEPALIVE_RETRIES);
     socket.set_tcp_keepalive(&keepalive)
 }
 
@@ -165,13 +174,26 @@ impl Control {
 }
 
 /// Asks for buffers of `bytes` each way: beyond the system's limit if privileged, and up to it if not.
-pub fn enlarge_buffers(socket: &impl AsFd, bytes: usize) {
+/// Returns the smaller of the two sizes granted.
+pub fn enlarge_buffers(socket: &impl AsFd, bytes: usize) -> usize {
     if setsockopt(socket, sockopt::RcvBufForce, &bytes).is_err() {
         let _ = setsockopt(socket, sockopt::RcvBuf, &bytes);
     }
     if setsockopt(socket, sockopt::SndBufForce, &bytes).is_err() {
         let _ = setsockopt(socket, sockopt::SndBuf, &bytes);
     }
+    // The kernel reports twice what it granted, the rest being for its own bookkeeping.
+    let socket = SockRef::from(socket);
+    socket.recv_buffer_size().unwrap_or(0).min(socket.send_buffer_size().unwrap_or(0)) / 2
+}
+
+/// How many datagrams the kernel has dropped at this socket, as it does when the receive buffer is full.
+pub fn receive_drops(socket: &impl AsFd) -> u32 {
+    let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let (fd, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes to `info`, and both outlive the call. If it fails, 0 stands.
+    unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, info.as_mut_ptr().cast(), &mut length) };
+    info[libc::SK_MEMINFO_DROPS as usize]
 }
 
 /// Raises this process's limit on open files as far as it may, and returns it: each flow takes a socket.
@@ -199,4 +221,22 @@ pub fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 pub fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_ends_of_a_connection_speak_twice_before_a_cloud_nat_forgets_it() {
+        let listener = listen_tcp((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        listener.set_nonblocking(false).unwrap();
+        let made = crate::outbound::connect(listener.local_addr().unwrap()).unwrap();
+        for stream in [&made, &listener.accept().unwrap().0] {
+            let socket = SockRef::from(stream);
+            assert!(socket.keepalive().unwrap());
+            let second = socket.tcp_keepalive_time().unwrap() + socket.tcp_keepalive_interval().unwrap();
+            assert!(second * 9 / 8 < Duration::from_secs(240));
+        }
+    }
 }

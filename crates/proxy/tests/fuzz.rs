@@ -55,6 +55,40 @@ fn proxy_requests() {
 }
 
 #[test]
+fn no_damage_to_a_chunked_body_lets_the_next_request_through() {
+    let head = b"POST http://a/ HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
+    let pass = |body: &[u8]| {
+        let Step::Connect { exchange: Some(mut exchange), .. } = Negotiation::default().advance(head) else { panic!() };
+        let mut out = Vec::new();
+        exchange.pass_request(body, &mut out).ok().map(|()| out)
+    };
+    fuzz(&[b"3;a=b\r\nabc\r\n1\r\nd\r\n0\r\nSum: 1\r\n\r\n".to_vec()], |input| {
+        let Some(passed) = pass(input) else { return false };
+        assert_eq!(pass(&passed).as_ref(), Some(&passed), "what is passed on has one reading");
+        if passed.ends_with(b"\r\n0\r\nSum: 1\r\n\r\n") && passed.starts_with(b"3\r\nabc\r\n1\r\n") {
+            assert_eq!(pass(&[input, b"GET http://b/ HTTP/1.1\r\n\r\n"].concat()), Some(passed));
+        }
+        true
+    });
+}
+
+#[test]
+fn http_responses() {
+    let samples: [&[u8]; 2] = [
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 200 OK\r\nContent-Length: 2\r\nA: b\r\n c\r\n\r\nhi",
+        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n",
+    ];
+    fuzz(&samples.map(Vec::from), |input| {
+        let step = Negotiation::default().advance(b"GET http://a/ HTTP/1.1\r\n\r\n");
+        let Step::Connect { exchange: Some(mut exchange), .. } = step else { panic!("{step:?}") };
+        let mut out = Vec::new();
+        let passed = input.chunks(16).all(|piece| exchange.pass_response(piece, &mut out).is_ok());
+        assert!(out.is_empty() || out.starts_with(b"HTTP/1."));
+        passed && exchange.is_answered()
+    });
+}
+
+#[test]
 fn socks_datagrams() {
     let samples: [&[u8]; 2] = [b"\0\0\0\x01\xc0\0\x02\x01\0\x35query", b"\0\0\0\x03\x03a.b\0\x35query"];
     fuzz(&samples.map(Vec::from), |input| {

@@ -54,8 +54,12 @@ pub(crate) struct Flow {
     pub read_to_end: bool,
     /// The driver has reset it; it stays only to deliver what was written.
     pub abandoned: bool,
+    /// Though it is abandoned, the driver has more to write.
+    pub writes_on: bool,
     /// The peer has reset it, with effect once the bytes before this offset are read.
     pub reset: Option<(ResetCode, u64)>,
+    /// A writer that waited for room has been woken, to learn that none will come.
+    pub writer_told_of_reset: bool,
     pub timer: Option<Time>,
     pub last_link: Option<LinkId>,
     pub changed_link: Option<Time>,
@@ -81,7 +85,9 @@ impl Flow {
             queued: false,
             read_to_end: false,
             abandoned: false,
+            writes_on: false,
             reset: None,
+            writer_told_of_reset: false,
             timer: None,
             last_link: None,
             changed_link: None,
@@ -111,11 +117,16 @@ impl Flow {
         }
     }
 
+    /// Whether the driver is done with it.
+    pub fn is_let_go(&self) -> bool {
+        self.abandoned && !self.writes_on
+    }
+
     /// Whether nothing is left to do for it. It stays while the peer may hold more than the floor for it.
     pub fn is_spent(&self) -> bool {
         match &self.body {
             Body::Stream(send, _) => {
-                (self.abandoned || send.finished && self.read_to_end)
+                (self.is_let_go() || send.finished && self.read_to_end)
                     && (self.opening.is_none() || self.abandoned && send.written == 0)
                     && send.all_acked()
                     && send.outstanding() <= FLOW_FLOOR

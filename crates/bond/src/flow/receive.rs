@@ -71,6 +71,10 @@ impl ReceiveHalf {
         slices.iter_mut().zip(pieces).map(|(slice, piece)| *slice = IoSlice::new(piece)).count()
     }
 
+    pub fn unread(&self) -> Vec<u8> {
+        self.chunks.slices(self.consumed, self.in_order()).collect::<Vec<_>>().concat()
+    }
+
     /// Returns whether anything has been read that the sender was not told of. It is now taken to have been.
     pub fn report(&mut self) -> bool {
         std::mem::replace(&mut self.reported, self.consumed) < self.consumed

@@ -3,10 +3,11 @@
 use std::io::IoSlice;
 
 use super::Session;
-use crate::flow::{Body, Flow, ReceiveHalf, SendHalf};
+use crate::flow::{Body, Flow, ReceiveHalf};
 use crate::link::Notice;
 use crate::{
-    FlowId, FlowKind, FlowStats, MAX_ADDRESS, MAX_DATAGRAM, OpenError, Opening, Peek, Policy, ResetCode, Time,
+    FlowId, FlowKind, FlowStats, LinkCounters, LinkId, MAX_ADDRESS, MAX_DATAGRAM, OpenError, Opening, Peek, Policy,
+    ResetCode, Time,
 };
 
 /// On thrifty links, a first message longer than this waits for the far connection, which may be refused.
@@ -55,19 +56,36 @@ impl Session {
     /// Ends a flow of either kind. What was written to a stream is still delivered before the peer sees the reset.
     pub fn reset(&mut self, id: FlowId, code: ResetCode) {
         let after = self.edit(id, |flow, _| {
-            if std::mem::replace(&mut flow.abandoned, true) {
+            if flow.is_let_go() {
                 return None;
             }
+            (flow.abandoned, flow.writes_on) = (true, false);
             let Body::Stream(send, receive) = &mut flow.body else { return Some(0) };
             *receive = ReceiveHalf::default();
-            if flow.awaits_confirmation {
-                *send = SendHalf::default();
-            }
             Some(send.written)
         });
         if let Some(Some(after)) = after {
             self.notices.push(Notice::Reset { flow: id, code, after });
         }
+    }
+
+    /// Stops the peer's side of a stream at once, while more may still be written. [`Session::reset`] must follow.
+    pub fn begin_reset(&mut self, id: FlowId, code: ResetCode) {
+        let begun = self.edit(id, |flow, _| {
+            let (Body::Stream(_, receive), false) = (&mut flow.body, flow.abandoned) else { return false };
+            *receive = ReceiveHalf::default();
+            (flow.abandoned, flow.writes_on) = (true, true);
+            true
+        });
+        if begun == Some(true) {
+            // The lowest `after` counts, so the reset that follows will say where the stream ends.
+            self.notices.push(Notice::Reset { flow: id, code, after: u64::MAX });
+        }
+    }
+
+    /// Whether the peer has reset a stream, which then has no room ever again, though it may have more to read.
+    pub fn is_reset_by_peer(&self, id: FlowId) -> bool {
+        self.flows.get(&id).is_some_and(|flow| flow.reset.is_some())
     }
 
     /// How much a stream takes now; after 0, [`crate::Event::Writable`] follows. Keep it filled: its backlog tells the
@@ -162,6 +180,18 @@ impl Session {
             flow.wants_readable |= len.is_none();
             len
         })?
+    }
+
+    /// Each slot's latest link, even if it has left: a number that tells it from the slot's other links, its name
+    /// and its counters.
+    pub fn link_counters(&self) -> impl Iterator<Item = (LinkId, u64, &str, LinkCounters)> {
+        let named = self.links.iter().filter(|link| link.born > 0);
+        named.map(|link| (link.id, link.born, link.settings.name.as_str(), link.counters))
+    }
+
+    /// [`crate::SessionStats::dropped_datagrams`], without a walk of every flow.
+    pub fn dropped_datagrams(&self) -> u64 {
+        self.dropped_datagrams
     }
 
     pub fn flow_stats(&self) -> impl Iterator<Item = FlowStats> + '_ {

@@ -7,7 +7,7 @@ use crate::link::Notice;
 use crate::schedule::Scene;
 use crate::{Event, FlowId, FlowKind, ResetCode, Time};
 
-/// Seconds that a reader has to take the last data of a flow that the peer has reset.
+/// Seconds that a reader has to take the last datagrams of a flow that the peer has reset. A stream's has no limit.
 const LINGER: f64 = 5.0;
 /// Unsent data that keeps the links fed between two visits of the driver: seconds of the bond, within these bytes.
 const FEED_SECONDS: f64 = 0.004;
@@ -59,10 +59,10 @@ impl Session {
     /// Acts on whatever a change to the flow has brought about.
     pub(super) fn settle(&mut self, id: FlowId) {
         let Some(flow) = self.flows.get(&id) else { return };
-        let (all_arrived, all_read) = match (&flow.body, flow.reset) {
-            (_, None) => (false, false),
-            (Body::Stream(_, receive), Some((_, after))) => (receive.in_order() >= after, receive.consumed >= after),
-            (Body::Datagram(_, inbox), Some(_)) => (true, !inbox.is_readable() || !flow.announced),
+        let all_read = match (&flow.body, flow.reset) {
+            (_, None) => false,
+            (Body::Stream(_, receive), Some((_, after))) => receive.consumed >= after,
+            (Body::Datagram(_, inbox), Some(_)) => !inbox.is_readable() || !flow.announced,
         };
         if let Some((code, _)) = flow.reset.filter(|_| all_read || flow.abandoned) {
             return self.remove(id, Some(code));
@@ -71,11 +71,12 @@ impl Session {
             return self.remove(id, None);
         }
         let timer = match &flow.body {
-            _ if all_arrived && flow.announced => flow.timer.or(Some(self.now.plus_seconds(LINGER))),
+            Body::Datagram(..) if flow.reset.is_some() => flow.timer.or(Some(self.now.plus_seconds(LINGER))),
             Body::Datagram(_, inbox) => inbox.deadline(),
             Body::Stream(..) => None,
         };
-        let writable = flow.wants_writable && self.room_of(flow).0 > 0;
+        let writable =
+            flow.wants_writable && (self.room_of(flow).0 > 0 || flow.reset.is_some() && !flow.writer_told_of_reset);
         let (waits, queued) = (flow.backlog() != (0, 0), flow.queued);
 
         let Some(flow) = self.flows.get_mut(&id) else { return };
@@ -84,7 +85,7 @@ impl Session {
             self.events.push_back(Event::Readable(id));
         }
         if writable {
-            flow.wants_writable = false;
+            (flow.wants_writable, flow.writer_told_of_reset) = (false, flow.reset.is_some());
             self.events.push_back(Event::Writable(id));
         }
         if timer != flow.timer {
@@ -146,7 +147,13 @@ impl Session {
             // The queued report would otherwise go out with the offset that it was made at.
             self.notices.push(Notice::Consumed(id, receive.consumed));
         }
-        if let Some(code) = reset.filter(|_| flow.announced && !flow.abandoned) {
+        if let Some(code) = reset.filter(|_| flow.announced && !flow.is_let_go()) {
+            if let Body::Stream(_, receive) = &flow.body
+                && code == ResetCode::SESSION_LOST
+                && receive.in_order() > receive.consumed
+            {
+                self.events.push_back(Event::Unread { flow: id, bytes: receive.unread() });
+            }
             self.events.push_back(Event::Reset { flow: id, code });
         }
     }
@@ -203,7 +210,9 @@ impl Session {
 
     /// How much a stream may take now, and whether the memory budget is what limits it.
     pub(super) fn room_of(&self, flow: &Flow) -> (usize, bool) {
-        let (Body::Stream(send, _), None, false) = (&flow.body, flow.reset, flow.abandoned) else { return (0, false) };
+        let (Body::Stream(send, _), None, false) = (&flow.body, flow.reset, flow.is_let_go()) else {
+            return (0, false);
+        };
         let sharers = self.waiting.max(1) as f64;
         let feed =
             ((self.roster.rate * FEED_SECONDS).clamp(FEED_BYTES.0, FEED_BYTES.1) / sharers).max(FLOW_FLOOR as f64);

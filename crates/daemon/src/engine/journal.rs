@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bond::Time;
 
+use super::carrier::{BUFFERS, Losses};
 use super::{Counters, Notice, Notify, Problem};
 
 /// A problem stands for this long after it was last seen.
@@ -46,6 +47,18 @@ impl Journal {
         if proxy::socket::is_out_of_descriptors(error) {
             self.note(now, "out-of-descriptors", || {
                 "no more sockets can be opened, so new flows fail; raise the limit on open files (LimitNOFILE)".into()
+            });
+        }
+    }
+
+    pub fn note_losses(&mut self, now: Time, losses: Losses) {
+        self.counters.sends_failed += losses.unsent;
+        if let Some(bytes) = losses.small_buffer {
+            self.note(now, "socket-buffers-small", || {
+                format!(
+                    "packets are lost in socket buffers that the system limits to {bytes} bytes; set the sysctls \
+                     net.core.rmem_max and net.core.wmem_max to {BUFFERS}, and restart"
+                )
             });
         }
     }

@@ -13,6 +13,7 @@ mod report;
 mod router;
 mod settings;
 mod streams;
+mod totals;
 mod usage;
 
 use std::io;

@@ -171,6 +171,7 @@ pub(crate) fn counters(snapshot: &Snapshot) -> Counters {
         packets_replayed: dropped.replayed,
         packets_shed: dropped.overloaded,
         datagrams_dropped: counters.datagrams_dropped,
+        sends_failed: counters.sends_failed,
     }
 }
 

@@ -255,4 +255,6 @@ pub struct Counters {
     pub packets_replayed: u64,
     pub packets_shed: u64,
     pub datagrams_dropped: u64,
+    #[serde(default)]
+    pub sends_failed: u64,
 }

@@ -18,6 +18,13 @@ fn flag(holds: bool) -> f64 {
     f64::from(u8::from(holds))
 }
 
+fn directions<'a>(links: &[(Labels<'a>, &'a Link)]) -> Vec<(Labels<'a>, &'a Direction)> {
+    let both = |(labels, link): &(Labels<'a>, &'a Link)| {
+        [(with(labels, "direction", "up"), &link.up), (with(labels, "direction", "down"), &link.down)]
+    };
+    links.iter().flat_map(both).collect()
+}
+
 impl Exposition {
     fn family<'a>(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels<'a>, f64)>) {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -82,6 +89,7 @@ impl Exposition {
         ];
         self.family("packets_dropped_total", "Packets from the links that were dropped.", dropped.map(by_reason));
         self.one("datagrams_dropped_total", "UDP datagrams and pings with no room.", counters.datagrams_dropped as f64);
+        self.one("sends_failed_total", "Packets for the links that the kernel refused.", counters.sends_failed as f64);
     }
 
     fn bonds(&mut self, bonds: &[(Labels, &Bond)]) {
@@ -94,7 +102,7 @@ impl Exposition {
         });
     }
 
-    fn links(&mut self, links: &[(Labels, &Link)]) {
+    fn links<'a>(&mut self, links: &'a [(Labels<'a>, &'a Link)]) {
         let states = links.iter().flat_map(|(labels, link)| {
             LinkState::ALL.map(|state| (with(labels, "state", state.name()), flag(state == link.state)))
         });
@@ -105,7 +113,9 @@ impl Exposition {
         self.each("link_rtt_seconds", "The smoothed round trip.", links, |link| Some(link.rtt_ms? / 1e3));
         self.each("link_min_rtt_seconds", "The least recent round trip.", links, |link| Some(link.min_rtt_ms? / 1e3));
         self.each("link_mtu_bytes", "The largest IP packet known to cross.", links, |link| link.mtu.map(f64::from));
-        self.each("link_resent_bytes_total", "Data that this end sent again.", links, |link| {
+        // The totals of a link that the data path does not hold now are unknown, and a 0 would look like a restart.
+        let running: Vec<_> = links.iter().filter(|(_, link)| link.carrier.is_some()).cloned().collect();
+        self.each("link_resent_bytes_total", "Data that this end sent again.", &running, |link| {
             Some(link.resent_bytes as f64)
         });
         self.each("link_quota_used_bytes", "Wire bytes since the billing day.", links, |link| {
@@ -115,13 +125,10 @@ impl Exposition {
             Some(link.quota.as_ref()?.limit_bytes as f64)
         });
 
-        let ways = links.iter().flat_map(|(labels, link)| {
-            [(with(labels, "direction", "up"), &link.up), (with(labels, "direction", "down"), &link.down)]
-        });
-        let ways: &[(Labels, &Direction)] = &ways.collect::<Vec<_>>();
-        self.each("link_wire_bytes_total", "Bytes carried, with their headers.", ways, |way| {
+        self.each("link_wire_bytes_total", "Bytes carried, with their headers.", &directions(&running), |way| {
             Some(way.traffic.bytes as f64)
         });
+        let ways = &directions(links);
         self.each("link_capacity_bytes_per_second", "The estimated capacity.", ways, |way| {
             Some(way.capacity_bps? as f64 / 8.0)
         });
@@ -157,5 +164,6 @@ mod tests {
         let series: Vec<_> = text.lines().filter(|line| line.starts_with("hawser_link_rtt_seconds")).collect();
         assert_eq!(series, [r#"hawser_link_rtt_seconds{link="a\"\\\nb"} 0.04"#]);
         assert!(!text.contains("hawser_link_quota"), "an unknown value has no series");
+        assert!(!text.contains("hawser_link_wire_bytes_total"), "nor has the total of a link that is away");
     }
 }

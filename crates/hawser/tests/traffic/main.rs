@@ -6,8 +6,10 @@ mod hub;
 mod links;
 mod processor;
 mod proxy_port;
+mod resets;
 mod rules;
 mod streams;
+mod totals;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};

@@ -49,6 +49,40 @@ fn curl_fetches_through_socks_and_both_kinds_of_http_proxying() {
 }
 
 #[test]
+fn a_second_request_on_a_connection_never_reaches_the_first_site() {
+    let Some(site) = Site::with_links(1) else { return };
+    let _daemons = bond_by_proxy(&site, "", "");
+    let listener = listen(&site.origin, 80);
+    let second = format!("GET http://{ORIGIN_V4}:81/ HTTP/1.1\r\nCookie: secret\r\n\r\n");
+    for (origin, pipelined) in [(ORIGIN_V4, true), (ORIGIN_V6, false)] {
+        let (host, body) = (SocketAddr::new(origin, 80), format!("7a120\r\n{}\r\n0\r\n\r\n", "x".repeat(500_000)));
+        let fields = "Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n";
+        let mut client = dial(&site.router, PROXY.parse::<SocketAddr>().unwrap()).unwrap();
+        write!(client, "PUT http://{host}/ HTTP/1.1\r\n{fields}\r\n").unwrap();
+        let mut server = listener.accept().unwrap().0;
+        let hears = |mut hearer: &TcpStream, text: &str| {
+            let mut heard = vec![0; text.len()];
+            hearer.read_exact(&mut heard).unwrap();
+            assert!(heard == text.as_bytes(), "{}", String::from_utf8_lossy(&heard[..heard.len().min(200)]));
+        };
+        hears(&server, &format!("PUT / HTTP/1.1\r\nHost: {host}\r\n{fields}Connection: close\r\n\r\n"));
+        server.write_all(b"HTTP/1.1 100 Continue\r\n\r\n").unwrap();
+        hears(&client, "HTTP/1.1 100 Continue\r\n\r\n");
+        thread::scope(|scope| {
+            scope.spawn(|| hears(&server, &body));
+            write!(client, "{body}{}", if pipelined { &second } else { "" }).unwrap();
+        });
+        // This server would keep the connection, whatever it was told.
+        server.write_all(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: keep-alive\r\n\r\nok").unwrap();
+        hears(&client, "HTTP/1.1 200 OK\r\nContent-Length: 2\r\nConnection: close\r\n\r\nok");
+        client.write_all(second.as_bytes()).unwrap();
+        assert_eq!(read_to_end(&client), (Vec::new(), None));
+        drop(client);
+        assert_eq!(read_to_end(&server), (Vec::new(), None));
+    }
+}
+
+#[test]
 fn a_name_is_resolved_by_the_hub() {
     let Some(site) = Site::with_links(1) else { return };
     let _daemons = bond_by_proxy(&site, "[destinations]\nallow = [\"127.0.0.0/8\", \"::1/128\"]", "");
@@ -63,11 +97,12 @@ fn a_name_is_resolved_by_the_hub() {
 #[test]
 fn a_client_is_told_why_it_got_no_connection() {
     let Some(site) = Site::with_links(1).filter(|_| has_programs(&["curl"])) else { return };
-    let _daemons = bond_by_proxy(&site, "", "[[rule]]\nport = 25\nblock = true");
+    let _daemons = bond_by_proxy(&site, "", "[[rule]]\nport = 25\ndestination = \"203.0.113.2\"\nblock = true");
     let origin = ORIGIN_V4.to_string();
     let (not_allowed, refused, unknown_command) = (2, 5, 7);
     assert_eq!(socks(&site, 1, &origin, 81).1, refused);
     assert_eq!(socks(&site, 1, &origin, 25).1, not_allowed);
+    assert_eq!(socks(&site, 1, "0xcb.0.28930", 25).1, not_allowed, "the same address");
     assert_eq!(socks(&site, 2, &origin, 80).1, unknown_command);
     for (port, status) in [(81, "502"), (25, "403")] {
         let complaint = curl(&site.router, &["--proxy", PROXY, &format!("http://{origin}:{port}/")]).unwrap_err();

@@ -68,23 +68,83 @@ fn a_flow_keeps_to_the_links_that_its_rule_names_both_ways() {
 fn dns_overtakes_other_traffic_with_no_rule() {
     const EACH: usize = 12;
     let Some(site) = Site::with_links(1) else { return };
-    let _daemons = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"\ncap_up = \"2 Mbit/s\"");
+    let (_hub, mut router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"\ncap_up = \"2 Mbit/s\"");
     // One socket hears both ports, so that the order of arrival can be read.
     site.origin
         .nft("table ip t {\nchain c { type nat hook prerouting priority 0; udp dport 53 redirect to 54; }\n}")
         .unwrap();
     let server = udp_socket(&site.origin, 54);
-    wait_for("a burst in which DNS came first", || {
-        let (other, resolver) = (udp_socket(&site.lan, 0), udp_socket(&site.lan, 0));
-        for _ in 0..EACH {
-            other.send_to(&[b'o'; 1000], (ORIGIN_V4, 54)).unwrap();
-            resolver.send_to(&[b'D'; 1000], (ORIGIN_V4, 53)).unwrap();
+    let (other, resolver) = (udp_socket(&site.lan, 0), udp_socket(&site.lan, 0));
+    pass(&other, (ORIGIN_V4, 54), &server, b"open");
+    pass(&resolver, (ORIGIN_V4, 53), &server, b"open too");
+    // The router finds the whole burst waiting, however this thread is scheduled.
+    router.signal(libc::SIGSTOP);
+    for _ in 0..EACH {
+        other.send_to(&[b'o'; 1000], (ORIGIN_V4, 54)).unwrap();
+        resolver.send_to(&[b'D'; 1000], (ORIGIN_V4, 53)).unwrap();
+    }
+    router.signal(libc::SIGCONT);
+    server.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut order = String::new();
+    while order.matches('D').count() < EACH {
+        let (bytes, _) = receive(&server).unwrap_or_else(|error| panic!("{error} after {order}"));
+        order.extend((bytes.len() == 1000).then(|| char::from(bytes[0])));
+    }
+    assert!(order.matches('o').count() <= EACH / 3, "{order}");
+}
+
+/// The rule names only a set of links, or a firewall could be what enforces it.
+#[test]
+fn a_ping_keeps_to_the_links_that_a_rule_gives_its_lan() {
+    let Some(site) = Site::with_links(2).filter(|_| has_programs(&["ping"])) else { return };
+    let rules = "[[rule]]\nprotocol = \"icmp\"\nlan_interface = \"lan0\"\nlinks = [\"wan1\"]\n\
+                 [[rule]]\nprotocol = \"icmp\"\nlinks = [\"wan0\"]";
+    let (_hub, router) = site.bond(HAWSER, rules);
+    wait_for("IPv6", || tcp_seen_as(&site.lan, ORIGIN_V6));
+    for name in ["wan0", "wan1"] {
+        wait_for_link(&router, name, "healthy", "udp");
+    }
+    for origin in [ORIGIN_V4, ORIGIN_V6] {
+        for (from, link) in [(&site.lan, 1), (&site.router, 0)] {
+            let before = site.link_bytes(link).0;
+            from.sh(&format!("ping -c 50 -i 0.005 -s 1000 -w 30 {origin}")).unwrap();
+            assert!(site.link_bytes(link).0 - before > 50_000, "pings to {origin} did not take link {link}");
         }
-        let order: String =
-            std::iter::from_fn(|| receive(&server).ok()).map(|(bytes, _)| char::from(bytes[0])).collect();
-        let ahead = order.trim_end_matches('o');
-        (ahead.matches('D').count() == EACH && ahead.matches('o').count() <= EACH / 3).then_some(()).ok_or(order)
-    });
+    }
+}
+
+#[test]
+fn a_bridged_lan_is_matched_when_intercepted_at_the_proxy_port_and_for_a_forward() {
+    let Some(site) = Site::with_links(1) else { return };
+    site.router
+        .ip("addr flush dev lan0\nlink set lan0 down\nlink set lan0 name port0\nlink add lan0 type bridge\n\
+             link set port0 master lan0 up\nlink set lan0 up\n\
+             addr add 192.168.50.1/24 dev lan0\naddr add fd00:50::1/64 dev lan0")
+        .unwrap();
+    // Where this machine has br_netfilter, a new namespace starts with it on.
+    site.router
+        .sh("for key in /proc/sys/net/bridge/bridge-nf-call-*; do [ ! -e $key ] || echo 0 > $key; done")
+        .unwrap();
+    let forwards = [(8080, LAN_V4, 25), (8081, LAN_V6, 25), (8082, LAN_V4, ECHO_PORT)]
+        .map(|(port, to, at)| format!("[[forward]]\nport = {port}\nto = \"{}\"\n", SocketAddr::new(to, at)));
+    let config = "[proxy]\nlisten = \"[::]:1080\"\n[[rule]]\nlan_interface = \"lan0\"\nport = 25\nblock = true\n";
+    let _daemons = bond_with(&site, "forwards = [\"8080-8082\"]", &(config.to_owned() + &forwards.concat()));
+    let _servers =
+        [(&site.origin, 25), (&site.lan, 25), (&site.lan, ECHO_PORT)].map(|(at, port)| Echo::start(at, port));
+    wait_for("IPv6", || tcp_seen_as(&site.lan, ORIGIN_V6));
+    wait_for("the forwards", || Conversation::open(&site.origin, (HUB_V4, 8082)));
+
+    for (origin, router, forwarded) in [(ORIGIN_V4, "192.168.50.1", 8080), (ORIGIN_V6, "fd00:50::1", 8081)] {
+        assert!(Conversation::open(&site.lan, (origin, 25)).is_err());
+        Conversation::open(&site.router, (origin, 25)).unwrap();
+        assert!(is_reset(dial(&site.origin, (HUB_V4, forwarded))));
+        for (from, status) in [(&site.lan, "403"), (&site.router, "200")] {
+            let mut client = dial(from, (router.parse::<IpAddr>().unwrap(), 1080)).unwrap();
+            write!(client, "CONNECT {} HTTP/1.1\r\n\r\n", SocketAddr::new(origin, 25)).unwrap();
+            let line = BufReader::new(&client).lines().next().unwrap().unwrap();
+            assert!(line.contains(status), "{line}");
+        }
+    }
 }
 
 #[test]

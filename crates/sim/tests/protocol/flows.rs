@@ -76,13 +76,53 @@ fn what_was_written_before_a_reset_is_read_before_it() {
         pair.lose(move |_| count.next().is_some_and(|count| count % 7 == 0));
         pair.write(from, flow, &[3; 40_000]);
         pair.session(from).reset(flow, ResetCode(77));
-        pair.run_for(secs(2));
+        pair.run_for(secs(600));
         let reset = Event::Reset { flow, code: ResetCode(77) };
         assert!(!pair.events[to as usize].contains(&reset));
         assert!(pair.read(to, flow) == [3; 40_000]);
         pair.run_for(secs(1));
         assert!(pair.events[to as usize].contains(&reset));
         assert_eq!([Up, Down].map(|end| pair.stats(end).flows), [0, 0]);
+    }
+}
+
+#[test]
+fn a_reset_that_has_begun_stops_the_peer_and_still_delivers_what_follows() {
+    for (from, to) in [(Up, Down), (Down, Up)] {
+        let mut pair = Pair::plain().connected();
+        let flow = pair.open(from, FlowKind::Stream);
+        pair.write(from, flow, b"first ");
+        pair.run_for(secs(1));
+        pair.write(to, flow, &[1; 40_000]);
+        pair.session(from).begin_reset(flow, ResetCode::RESET);
+        pair.run_for(secs(60));
+        assert!(pair.session(to).is_reset_by_peer(flow) && pair.session(to).room(flow) == 0);
+        assert_eq!([pair.stats(to).send_buffered, pair.stats(from).receive_buffered], [0, 0]);
+        assert_eq!(pair.read(to, flow), b"first ");
+
+        pair.write(from, flow, b"last");
+        pair.session(from).reset(flow, ResetCode::RESET);
+        pair.run_for(secs(60));
+        assert_eq!(pair.read(to, flow), b"last");
+        pair.run_for(secs(1));
+        assert!(pair.events[to as usize].contains(&Event::Reset { flow, code: ResetCode::RESET }));
+        assert_eq!([Up, Down].map(|end| pair.stats(end).flows), [0, 0]);
+    }
+}
+
+#[test]
+fn resets_that_begin_at_both_ends_end_the_flow() {
+    let mut pair = Pair::plain().connected();
+    let flow = pair.open(Up, FlowKind::Stream);
+    pair.run_for(secs(1));
+    for end in [Up, Down] {
+        pair.write(end, flow, &[1; 40_000]);
+        pair.session(end).begin_reset(flow, ResetCode::RESET);
+    }
+    pair.run_for(secs(1));
+    for end in [Up, Down] {
+        assert!(pair.events[end as usize].contains(&Event::Reset { flow, code: ResetCode::RESET }));
+        assert_eq!(pair.stats(end).flows, 0);
     }
 }
 

@@ -44,7 +44,8 @@ fn after_a_router_restart_the_hub_resets_the_old_flows_first() {
     let new = pair.open(Up, FlowKind::Stream);
     pair.write(Up, new, b"new");
     pair.run_for(ms(100));
-    assert_eq!(pair.events[Down as usize][0], Event::Reset { flow: old, code: ResetCode::SESSION_LOST });
+    let unread = Event::Unread { flow: old, bytes: b"old".into() };
+    assert_eq!(pair.events[Down as usize][..2], [unread, Event::Reset { flow: old, code: ResetCode::SESSION_LOST }]);
     assert_eq!(pair.read(Down, new), b"new");
 }
 

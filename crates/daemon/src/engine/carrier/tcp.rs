@@ -8,6 +8,8 @@ use std::time::Duration;
 use proxy::socket::unless_blocked;
 use socket2::SockRef;
 
+use super::Losses;
+
 /// What the kernel may hold unsent: a queue that the scheduler can no longer reorder.
 const UNSENT_LIMIT: u32 = 16 << 10;
 /// How long data may go unacknowledged before the connection is given up, and made afresh.
@@ -49,13 +51,14 @@ impl TcpCarrier {
     /// Sends `packets`, which lie back to back and have `segment` bytes each but for the last.
     pub fn send(&mut self, packets: &[u8], segment: usize) -> io::Result<()> {
         if self.backlog.len() > MAX_BACKLOG {
+            Losses::count_unsent(packets, segment);
             return Err(io::Error::other("the peer does not read"));
         }
         for packet in packets.chunks(segment.max(1)) {
             self.backlog.extend((packet.len() as u16).to_be_bytes());
             self.backlog.extend(packet);
         }
-        self.flush()
+        self.flush().inspect_err(|_| Losses::count_unsent(packets, segment))
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

@@ -9,27 +9,41 @@ use bond::Time;
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 
+use super::Losses;
+
 /// Enough to ride out some tens of milliseconds without the processor, at a gigabit.
-const BUFFERS: usize = 4 << 20;
+pub const BUFFERS: usize = 4 << 20;
 const MESSAGES: usize = 16;
 /// A message holds up to 64 KiB of packets that the kernel joined.
 const MESSAGE: usize = 64 << 10;
 /// One failed send turns offload off, though the cause may have been passing, or peculiar to one destination.
 const OFFLOAD_RETRY: Duration = Duration::from_secs(10);
+/// How often a socket in use whose buffers are too small is asked whether it has overflowed.
+const OVERFLOW_CHECK: Duration = Duration::from_secs(1);
 
 pub struct UdpCarrier {
     socket: UdpSocket,
     state: UdpSocketState,
     offload_retry_at: Option<Time>,
+    small_buffers: Option<SmallBuffers>,
+}
+
+/// The system granted less than [`BUFFERS`], which matters only if they overflow.
+struct SmallBuffers {
+    bytes: usize,
+    drops: u32,
+    check_at: Time,
 }
 
 impl UdpCarrier {
     pub fn new(socket: UdpSocket) -> io::Result<Self> {
-        proxy::socket::enlarge_buffers(&socket, BUFFERS);
-        Ok(Self { state: configure(&socket)?, socket, offload_retry_at: None })
+        let bytes = proxy::socket::enlarge_buffers(&socket, BUFFERS);
+        let small_buffers = (bytes < BUFFERS).then_some(SmallBuffers { bytes, drops: 0, check_at: Time::ZERO });
+        Ok(Self { state: configure(&socket)?, socket, offload_retry_at: None, small_buffers })
     }
 
-    /// Sends `packets`, which lie back to back and have `segment` bytes each but for the last.
+    /// Sends `packets`, which lie back to back and have `segment` bytes each but for the last. Those that the kernel
+    /// refuses are counted in [`Losses`].
     pub fn send(
         &mut self,
         now: Time,
@@ -41,6 +55,22 @@ impl UdpCarrier {
         if self.offload_retry_at.take_if(|time| *time <= now).is_some() {
             self.state = configure(&self.socket)?;
         }
+        if let Some(small) = self.small_buffers.as_mut().filter(|small| small.check_at <= now) {
+            let drops = proxy::socket::receive_drops(&self.socket);
+            small.check_at = now + OVERFLOW_CHECK;
+            if std::mem::replace(&mut small.drops, drops) != drops {
+                Losses::blame_small_buffer(small.bytes);
+            }
+        }
+        let count = |unsent: &[u8], error: &io::Error| {
+            // A packet that is too large is a probe of the MTU, and no loss.
+            if error.raw_os_error() != Some(libc::EMSGSIZE) {
+                Losses::count_unsent(unsent, segment);
+            }
+            if let (Some(small), io::ErrorKind::WouldBlock) = (&self.small_buffers, error.kind()) {
+                Losses::blame_small_buffer(small.bytes);
+            }
+        };
         let send = |contents, segment_size| {
             let transmit = Transmit { destination: to, ecn: None, contents, segment_size, src_ip: from };
             self.state.try_send((&self.socket).into(), &transmit)
@@ -48,11 +78,14 @@ impl UdpCarrier {
         if packets.len() > segment && self.state.max_gso_segments() > 1 {
             let result = send(packets, Some(segment));
             if self.state.max_gso_segments() > 1 {
-                return result;
+                return result.inspect_err(|error| count(packets, error));
             }
             self.offload_retry_at = Some(now + OFFLOAD_RETRY);
         }
-        packets.chunks(segment.max(1)).try_for_each(|packet| send(packet, None))
+        let mut each = packets.chunks(segment.max(1)).enumerate();
+        each.try_for_each(|(sent, packet)| {
+            send(packet, None).inspect_err(|error| count(&packets[sent * segment..], error))
+        })
     }
 }
 
@@ -126,6 +159,29 @@ mod tests {
             std::thread::sleep(Duration::from_millis(1));
         }
         assert_eq!(packets, burst.chunks(1000).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn every_packet_of_a_refused_burst_is_counted() {
+        let mut sender = carrier();
+        // A socket for IPv4 cannot send this.
+        sender.send(Time::ZERO, &[0; 2500], 1000, None, "[::1]:9".parse().unwrap()).unwrap_err();
+        assert_eq!(Losses::take(), Losses { unsent: 3, small_buffer: None });
+    }
+
+    #[test]
+    fn small_buffers_are_blamed_only_once_they_overflow() {
+        let (mut small, mut other) = (carrier(), carrier());
+        let [at_small, at_other] = [&small, &other].map(|carrier| carrier.socket.local_addr().unwrap());
+        let bytes = proxy::socket::enlarge_buffers(&small, 8192);
+        small.small_buffers = Some(SmallBuffers { bytes, drops: 0, check_at: Time::ZERO });
+        small.send(Time::ZERO, b"ack", 3, None, at_other).unwrap();
+        assert_eq!(Losses::take(), Losses::default());
+        for _ in 0..100 {
+            other.send(Time::ZERO, &[0; 1000], 1000, None, at_small).unwrap();
+        }
+        small.send(Time::ZERO + OVERFLOW_CHECK, b"ack", 3, None, at_other).unwrap();
+        assert_eq!(Losses::take(), Losses { unsent: 0, small_buffer: Some(8192) });
     }
 
     #[test]

@@ -146,6 +146,7 @@ impl Hub {
                 context.session.set_blocked(transmit.link, true);
             }
         }
+        peer.totals.read_if_due(now, context.session, &mut context.reactor.journal);
         if peer.serve_events(&mut context) || has_more {
             reactor.defer(Key::Session(owner));
         } else if let Some(deadline) = context.session.poll_timeout() {
@@ -202,6 +203,8 @@ impl Role for Hub {
         self.sessions.bond.set_limits(settings.limits);
 
         let mut grants: HashMap<_, _> = settings.routers.into_iter().map(|grant| (grant.key, grant)).collect();
+        // A router that is given a new key keeps its name, and so its totals.
+        let mut totals = HashMap::new();
         for owner in 0..self.sessions.peers.len() as Owner {
             let Some(peer) = &mut self.sessions.peers[owner as usize] else { continue };
             if let Some(grant) = grants.remove(&peer.grant.key) {
@@ -212,7 +215,11 @@ impl Role for Hub {
             // A revoked router is told that its flows are gone, so that its clients do not hang.
             self.sessions.with(reactor, owner, Peer::disconnect);
             self.transmit(reactor, owner);
-            self.sessions.peers[owner as usize] = None;
+            self.sessions.with(reactor, owner, |peer, context| {
+                peer.totals.read(context.session, &mut context.reactor.journal);
+                peer.totals.restart();
+            });
+            totals.extend(self.sessions.peers[owner as usize].take().map(|peer| (peer.grant.name, peer.totals)));
             self.sessions.bond.remove_router(RouterId(owner));
             self.carriers.close_all_of(owner);
         }
@@ -220,7 +227,8 @@ impl Role for Hub {
             let RouterId(owner) = self.sessions.bond.add_router(grant.key);
             let peers = &mut self.sessions.peers;
             peers.resize_with(peers.len().max(owner as usize + 1), || None);
-            peers[owner as usize] = Some(Peer::new(owner, grant));
+            let totals = totals.remove(&grant.name).unwrap_or_default();
+            peers[owner as usize] = Some(Peer::new(owner, grant, totals));
         }
         Ok(())
     }
@@ -258,7 +266,7 @@ impl Role for Hub {
     fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot {
         let owners = 0..self.sessions.peers.len() as Owner;
         let describe =
-            |owner| self.sessions.get(reactor, owner).map(|(peer, context)| peer.snapshot(&context, busiest));
+            |owner| self.sessions.get(reactor, owner).map(|(peer, mut context)| peer.snapshot(&mut context, busiest));
         let sessions = owners.filter_map(describe).collect();
         Snapshot { sessions, dropped: self.sessions.bond.dropped(), ..Snapshot::default() }
     }

@@ -13,6 +13,7 @@ use super::ports::Ports;
 use crate::engine::address::Address;
 use crate::engine::reactor::{BATCH, Key, Owner, Reactor, Ready};
 use crate::engine::streams::{self, Start, Streams};
+use crate::engine::totals::Totals;
 use crate::engine::usage::{self, Facts};
 use crate::engine::{LinkSnapshot, Notice, RouterGrant, SessionSnapshot, refusal};
 
@@ -35,13 +36,14 @@ pub struct Peer {
     connected: bool,
     turns: u32,
     next_load_notice: Time,
+    pub totals: Totals,
     pub streams: Streams,
     ports: Ports,
     lookups: Lookups,
 }
 
 impl Peer {
-    pub fn new(owner: Owner, grant: RouterGrant) -> Self {
+    pub fn new(owner: Owner, grant: RouterGrant, totals: Totals) -> Self {
         let (streams, ports, lookups) = (Streams::new(owner), Ports::new(owner), Lookups::new(owner));
         Self {
             owner,
@@ -50,6 +52,7 @@ impl Peer {
             connected: false,
             turns: 0,
             next_load_notice: Time::ZERO,
+            totals,
             streams,
             ports,
             lookups,
@@ -62,6 +65,7 @@ impl Peer {
         while let Some(event) = context.session.poll_event() {
             any = true;
             match event {
+                Event::Established { .. } => self.totals.restart_links(),
                 Event::Reachable(connected) => self.set_connected(context.reactor, connected),
                 Event::Opened { flow, opening } => {
                     let opened = Address::of(&opening).ok_or(refusal::UNSUPPORTED);
@@ -258,16 +262,18 @@ impl Peer {
         self.set_connected(context.reactor, false);
     }
 
-    pub fn snapshot(&mut self, context: &Context<'_>, busiest: usize) -> SessionSnapshot {
+    pub fn snapshot(&mut self, context: &mut Context<'_>, busiest: usize) -> SessionSnapshot {
         let now = context.reactor.now;
         let stats = context.session.stats(now);
         let (flows, devices) = usage::busiest(now, busiest, self.streams.usages().chain(self.ports.usages()));
-        SessionSnapshot { name: self.grant.name.clone(), links: merge_carriers(&stats.links), stats, flows, devices }
+        self.totals.read(context.session, &mut context.reactor.journal);
+        let links = merge_carriers(&stats.links, &self.totals);
+        SessionSnapshot { name: self.grant.name.clone(), links, stats, flows, devices }
     }
 }
 
 /// One entry for each name. A router keeps a TCP carrier only while it needs one, so one that works is the one in use.
-fn merge_carriers(carriers: &[LinkStats]) -> Vec<LinkSnapshot> {
+fn merge_carriers(carriers: &[LinkStats], totals: &Totals) -> Vec<LinkSnapshot> {
     let rank = |link: &LinkStats| {
         let works = matches!(link.state, LinkState::Healthy | LinkState::Suspect | LinkState::Lossy);
         (works, link.state != LinkState::Off, works == (link.settings.carrier == Carrier::Tcp))
@@ -275,15 +281,15 @@ fn merge_carriers(carriers: &[LinkStats]) -> Vec<LinkSnapshot> {
     let mut links: Vec<LinkSnapshot> = Vec::new();
     for carrier in carriers {
         let remote = carrier.path.map(|path| proxy::socket::canonical(path.remote));
-        let (wire_sent, wire_received) = (carrier.counters.sent_bytes, carrier.counters.received_bytes);
-        let Some(link) = links.iter_mut().find(|link| link.stats.settings.name == carrier.settings.name) else {
-            links.push(LinkSnapshot { remote, wire_sent, wire_received, error: None, stats: carrier.clone() });
-            continue;
-        };
-        link.wire_sent += wire_sent;
-        link.wire_received += wire_received;
-        if rank(carrier) > rank(&link.stats) {
-            (link.remote, link.stats) = (remote, carrier.clone());
+        let total = totals.of(&carrier.settings.name);
+        let mut stats = carrier.clone();
+        stats.counters.resent_bytes = total.resent;
+        let described =
+            LinkSnapshot { remote, wire_sent: total.sent, wire_received: total.received, error: None, stats };
+        match links.iter_mut().find(|link| link.stats.settings.name == carrier.settings.name) {
+            Some(link) if rank(carrier) > rank(&link.stats) => *link = described,
+            Some(_) => {}
+            None => links.push(described),
         }
     }
     links

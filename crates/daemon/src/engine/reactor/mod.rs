@@ -22,6 +22,7 @@ use rustc_hash::FxHashMap;
 
 use self::load::{Load, time_runnable};
 use self::timers::Timers;
+use super::carrier::Losses;
 use super::journal::Journal;
 use super::{Error, Notice, Notify, Snapshot};
 
@@ -339,6 +340,7 @@ impl Reactor {
 
     fn snapshot(&mut self, role: &mut impl Role, busiest: usize) -> Snapshot {
         let of_role = role.snapshot(self, busiest);
+        self.journal.note_losses(self.now, Losses::take());
         Snapshot {
             busy: self.load.busy,
             counters: self.journal.counters,

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use bond::{FlowId, OpenError, Policy, ResetCode, Session};
 
+use super::lans::Lans;
 use super::rules::Rules;
 use crate::engine::address::Address;
 use crate::engine::reactor::Reactor;
@@ -17,13 +18,26 @@ const MAX_DEVICES: usize = 4096;
 #[derive(Default)]
 pub struct Admission {
     pub rules: Rules,
+    /// Present while some rule names a LAN interface.
+    lans: Option<Lans>,
     devices: HashMap<IpAddr, u16>,
 }
 
 impl Admission {
+    /// Call it at each change of settings, since interfaces may have changed too.
+    pub fn look_up_lans(&mut self, needed: bool) {
+        self.lans = needed.then(|| self.lans.take().unwrap_or_default());
+        self.lans.iter_mut().for_each(Lans::forget);
+    }
+
     /// `None` if a rule blocks the flow.
     pub fn policy(&mut self, facts: &Facts) -> Option<Policy> {
-        let policy = self.rules.policy(facts)?;
+        let policy = match (&mut self.lans, facts.interface, facts.inside) {
+            (Some(lans), None, Some(device)) => {
+                self.rules.policy(&Facts { interface: lans.interface_of(device), ..facts.clone() })
+            }
+            _ => self.rules.policy(facts),
+        }?;
         Some(Policy { device: facts.inside.map_or(0, |inside| self.device(inside.ip())), ..policy })
     }
 

@@ -38,7 +38,7 @@ impl Flows {
         let address = Address::Tcp(facts.outside.clone());
         match (self.admission.open(reactor, session, &facts, &address, matches!(start, Start::Proxied(..))), start) {
             (Ok(flow), start) => self.streams.add(reactor, session, flow, client, start, facts),
-            (Err(code), Start::Proxied(dialect, _)) => {
+            (Err(code), Start::Proxied(dialect, ..)) => {
                 let _ = std::io::Write::write(&mut &client, &dialect.denied(refusal::denial(code)));
             }
             (Err(_), _) => socket::reset_on_close(&client, true),

@@ -7,6 +7,7 @@ mod fallback;
 mod flows;
 mod forwards;
 mod intercept;
+mod lans;
 mod link;
 mod links;
 mod pings;
@@ -20,6 +21,7 @@ use bond::{Event, GateKey, PublicKey, RouterConfig, SecretKey, Time};
 
 use super::address::{Address, FEATURE_IPV6};
 use super::reactor::{Key, Reactor, Ready, Role};
+use super::totals::Totals;
 use super::{Error, HubTarget, Notice, RouterSettings, RouterSetup, SessionSnapshot, Snapshot, refusal, usage};
 use flows::Flows;
 use forwards::Forwards;
@@ -41,6 +43,10 @@ pub struct Router {
     reachable: bool,
     has_had_session: bool,
     hub_is_busy_until: Time,
+    totals: Totals,
+    /// What the sessions with earlier hubs counted.
+    earlier_handshakes: u64,
+    earlier_dropped: bond::DropCounters,
     links: Links,
     flows: Flows,
     forwards: Forwards,
@@ -63,6 +69,9 @@ impl Router {
             reachable: false,
             has_had_session: false,
             hub_is_busy_until: Time::ZERO,
+            totals: Totals::default(),
+            earlier_handshakes: 0,
+            earlier_dropped: bond::DropCounters::default(),
             links: Links::new(),
             flows: Flows::new(intercept.map(|intercept| intercept.mark)),
             forwards: Forwards::new(intercept.map(|intercept| intercept.forward_mark)),
@@ -76,6 +85,11 @@ impl Router {
         self.reset_flows(reactor);
         self.links.transmit(reactor, &mut self.bond);
         self.links.clear(reactor, &mut self.bond);
+        let last = self.bond.stats(reactor.now);
+        self.earlier_handshakes += last.handshakes;
+        self.earlier_dropped = self.earlier_dropped + last.dropped;
+        self.totals.read(self.bond.session(), &mut reactor.journal);
+        self.totals.restart();
         self.bond = new_bond(reactor, &self.key, hub.clone(), self.options, self.limits);
         self.hub = Some(hub);
         self.has_had_session = false;
@@ -159,6 +173,7 @@ impl Role for Router {
     type Settings = RouterSettings;
 
     fn apply(&mut self, reactor: &mut Reactor, settings: RouterSettings) -> Result<(), Error> {
+        let names_a_lan = settings.rules.iter().any(|rule| !rule.interfaces.is_empty());
         // All that can fail comes first.
         let rules = Rules::new(settings.rules)?;
         self.proxy_port.listen(reactor, settings.proxy)?;
@@ -173,6 +188,7 @@ impl Role for Router {
             self.change_hub(reactor, hub);
         }
         self.links.apply(reactor, &mut self.bond, settings.links, &addresses, &rules);
+        self.flows.admission.look_up_lans(names_a_lan);
         self.flows.set_rules(self.bond.session(), rules);
         self.forwards.set(reactor, self.bond.session(), settings.forwards);
         if self.has_had_session {
@@ -206,6 +222,7 @@ impl Role for Router {
         }
         self.serve_events(reactor);
         let has_more = self.links.transmit(reactor, &mut self.bond);
+        self.totals.read_if_due(reactor.now, self.bond.session(), &mut reactor.journal);
         if self.serve_events(reactor) || has_more {
             reactor.defer(Key::Session(0));
         } else if let Some(deadline) = self.bond.poll_timeout() {
@@ -214,12 +231,17 @@ impl Role for Router {
     }
 
     fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot {
-        let stats = self.bond.stats(reactor.now);
-        let dropped = stats.dropped;
+        let mut stats = self.bond.stats(reactor.now);
+        stats.handshakes += self.earlier_handshakes;
+        let dropped = self.earlier_dropped + stats.dropped;
+        self.totals.read(self.bond.session(), &mut reactor.journal);
+        let mut links = self.links.snapshot(&stats);
+        for link in &mut links {
+            link.stats.counters.resent_bytes = self.totals.of(&link.stats.settings.name).resent;
+        }
         let usages = self.flows.streams.usages().chain(self.flows.datagrams.usages());
         let (flows, devices) = usage::busiest(reactor.now, busiest, usages);
-        let session =
-            SessionSnapshot { name: String::new(), links: self.links.snapshot(&stats), stats, flows, devices };
+        let session = SessionSnapshot { name: String::new(), links, stats, flows, devices };
         let hub_is_busy = reactor.now < self.hub_is_busy_until;
         Snapshot {
             sessions: vec![session],

@@ -92,10 +92,10 @@ impl ProxyPort {
         };
         match outcome {
             Ok(Step::Wait) => {}
-            Ok(Step::Connect { destination, first_bytes, dialect }) => {
+            Ok(Step::Connect { destination, first_bytes, dialect, exchange }) => {
                 let Client { socket, address, .. } = self.clients.remove(slot);
                 let facts = Facts::new(Protocol::Tcp, Some(address), destination);
-                flows.connect(reactor, session, socket, Start::Proxied(dialect, first_bytes), facts);
+                flows.connect(reactor, session, socket, Start::Proxied(dialect, first_bytes, exchange), facts);
             }
             _ => drop(self.clients.remove(slot)),
         }

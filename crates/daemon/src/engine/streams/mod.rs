@@ -1,13 +1,20 @@
 //! Relays between TCP connections and the streams of one session, on router and hub alike.
 //!
-//! A relay holds no data of its own: it reads only what the stream has room for, and consumes only what the
+//! A relay holds no data while its stream lasts, but for the proxy port's: it reads only what the stream has room for, and consumes only what the
 //! socket took. Unless both directions end cleanly the connection is reset, so that a cut never looks like an end.
+//! A reset comes after all that was received before it, however slowly that is read.
 
+mod answer;
+mod parting;
+
+use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use bond::{Event, FlowId, Peek, ResetCode, Session, Time};
+use proxy::farewell::{Farewell, Verdict};
+use proxy::http::Exchange;
 use proxy::negotiate::Dialect;
 use proxy::{outbound, socket};
 use rustc_hash::FxHashMap;
@@ -23,10 +30,6 @@ const BUDGET: usize = 512 << 10;
 const SLICES: usize = 32;
 /// How long one of a name's addresses is tried when it has others.
 const ATTEMPT: Duration = Duration::from_secs(3);
-/// How long a peer may leave unread what was sent ahead of a reset.
-const LAST_WORDS: Duration = Duration::from_secs(30);
-/// How long a connection that was reset may wait for room in its stream, to pass on what it had received.
-const BROKEN_PATIENCE: Duration = Duration::from_secs(2);
 
 pub enum Start {
     /// The connection is established.
@@ -34,15 +37,15 @@ pub enum Start {
     /// It is being made. Should that fail, these addresses are tried from last to first.
     Connecting(Vec<SocketAddr>),
     /// A client of the proxy port, who is answered once the hub has connected. It has already sent these bytes.
-    Proxied(Dialect, Vec<u8>),
+    Proxied(Dialect, Vec<u8>, Option<Box<Exchange>>),
 }
 
 enum Phase {
     Connecting(Vec<SocketAddr>),
     Unconfirmed(Dialect),
     Open,
-    /// The stream was reset; so will the connection be, when it has sent what came before.
-    Resetting,
+    /// The flow is over, and the connection stays only to deliver what was written to it.
+    Parting,
 }
 
 enum Outcome {
@@ -58,26 +61,37 @@ struct Relay {
     socket: TcpStream,
     phase: Phase,
     usage: Usage,
-    /// Read from the socket during a proxy negotiation, and not yet written to the stream.
+    /// From a client of the proxy port, and not yet written to the stream.
     early: Vec<u8>,
+    /// Not yet written to the socket: an answer for such a client, or what a lost session still held.
+    answer: VecDeque<u8>,
+    /// Both directions of a plain HTTP request pass through this.
+    exchange: Option<Box<Exchange>>,
+    /// The exchange cannot go on.
+    malformed: bool,
     may_read: bool,
     may_write: bool,
     read_ended: bool,
     write_ended: bool,
     /// The connection was reset. What it had received before is still to be read and passed on.
     broken: bool,
-    give_up_at: Option<Time>,
+    /// The peer has reset the stream, whose last bytes are still to be written to the socket.
+    refused: bool,
+    is_shut_down: bool,
+    farewell: Farewell,
 }
 
 pub struct Streams {
     owner: Owner,
     relays: Slab<Relay>,
     by_flow: FxHashMap<FlowId, usize>,
+    /// When a session was last lost with data unread.
+    rescued_at: Option<Time>,
 }
 
 impl Streams {
     pub fn new(owner: Owner) -> Self {
-        Self { owner, relays: Slab::new(), by_flow: FxHashMap::default() }
+        Self { owner, relays: Slab::new(), by_flow: FxHashMap::default(), rescued_at: None }
     }
 
     pub fn len(&self) -> usize {
@@ -99,13 +113,13 @@ impl Streams {
         if let Err(error) = reactor.watch_stream(&socket, key) {
             return session.reset(flow, refusal::code_for(&error));
         }
-        let (phase, early) = match start {
-            Start::Open => (Phase::Open, Vec::new()),
+        let (phase, early, exchange) = match start {
+            Start::Open => (Phase::Open, Vec::new(), None),
             Start::Connecting(others) => {
                 limit_attempt(&socket, &others);
-                (Phase::Connecting(others), Vec::new())
+                (Phase::Connecting(others), Vec::new(), None)
             }
-            Start::Proxied(dialect, early) => (Phase::Unconfirmed(dialect), early),
+            Start::Proxied(dialect, early, exchange) => (Phase::Unconfirmed(dialect), early, exchange),
         };
         self.by_flow.insert(flow, entry.key());
         let slot = entry.key();
@@ -115,12 +129,17 @@ impl Streams {
             phase,
             usage: Usage::new(reactor.now, facts),
             early,
+            answer: VecDeque::new(),
+            exchange,
+            malformed: false,
             may_read: true,
             may_write: true,
             read_ended: false,
             write_ended: false,
             broken: false,
-            give_up_at: None,
+            refused: false,
+            is_shut_down: false,
+            farewell: Farewell::default(),
         });
         // At once, so that a request that is already here leaves in the same packet as the opening.
         self.handle(reactor, session, slot, Ready::default());
@@ -128,6 +147,10 @@ impl Streams {
 
     /// Returns whether the event was for one of these streams.
     pub fn handle_event(&mut self, reactor: &mut Reactor, event: &Event) -> bool {
+        if let Event::Unread { flow, bytes } = event {
+            self.rescue(reactor.now, *flow, bytes);
+            return true;
+        }
         let (Event::Readable(flow) | Event::Writable(flow) | Event::Confirmed(flow) | Event::Reset { flow, .. }) =
             event
         else {
@@ -151,8 +174,8 @@ impl Streams {
         relay.may_read |= ready.readable || ready.failed;
         relay.may_write |= ready.writable || ready.failed;
         let outcome = match relay.phase {
-            Phase::Resetting => {
-                if ready.failed || !socket::has_unsent(&relay.socket) {
+            Phase::Parting => {
+                if relay.has_parted(reactor, key) {
                     self.relays.remove(slot);
                 }
                 return;
@@ -165,47 +188,38 @@ impl Streams {
             }
         };
         match outcome {
-            Outcome::Waiting if relay.broken => {
-                let limit = *relay.give_up_at.get_or_insert(reactor.now + BROKEN_PATIENCE);
-                if reactor.now < limit {
-                    return reactor.wake_at(key, limit);
-                }
+            // What it had received waits for room, and meanwhile nothing more is to be sent to it.
+            Outcome::Waiting if relay.broken => return session.begin_reset(relay.flow, ResetCode::RESET),
+            Outcome::Waiting if relay.refused && relay.attend(reactor, key) == Verdict::Hopeless => {
+                relay.broken = true;
                 session.reset(relay.flow, ResetCode::RESET);
             }
             Outcome::Waiting => return,
             Outcome::Yielded => return reactor.defer(key),
-            Outcome::Ended => socket::reset_on_close(&relay.socket, false),
+            Outcome::Ended => {
+                socket::reset_on_close(&relay.socket, false);
+                // The kernel can be left to finish what it has sent, but not to wait for a slow reader.
+                if !socket::has_unsent(&relay.socket) {
+                    self.by_flow.remove(&relay.flow);
+                    self.relays.remove(slot);
+                    return;
+                }
+            }
             Outcome::Failed(code) => session.reset(relay.flow, code),
         }
-        self.by_flow.remove(&relay.flow);
-        self.relays.remove(slot);
+        self.part(reactor, slot);
     }
 
     fn close_after_reset(&mut self, reactor: &mut Reactor, slot: usize, code: ResetCode) {
         let relay = &mut self.relays[slot];
-        self.by_flow.remove(&relay.flow);
-        match relay.phase {
-            Phase::Unconfirmed(dialect) => {
-                let _ = relay.socket.write(&dialect.denied(refusal::denial(code)));
+        if let Phase::Unconfirmed(dialect) = relay.phase {
+            relay.answer = dialect.denied(refusal::denial(code)).into();
+            if relay.flush_answer() {
+                relay.shut_down();
                 socket::reset_on_close(&relay.socket, false);
             }
-            Phase::Open if !relay.broken && socket::has_unsent(&relay.socket) => {
-                let socket = SockRef::from(&relay.socket);
-                let _ = socket.set_tcp_user_timeout(Some(LAST_WORDS));
-                if relay.write_ended {
-                    // All was said, and the kernel can deliver it alone.
-                    socket::reset_on_close(&relay.socket, false);
-                } else if socket.set_tcp_notsent_lowat(1).is_ok()
-                    && reactor.watch_stream(&relay.socket, Key::Stream(self.owner, slot)).is_ok()
-                {
-                    // It now counts as writable only when nothing is left unsent.
-                    relay.phase = Phase::Resetting;
-                    return;
-                }
-            }
-            _ => {}
         }
-        self.relays.remove(slot);
+        self.part(reactor, slot);
     }
 
     /// Resets, at both ends, each stream for which `keep` returns false.
@@ -278,9 +292,11 @@ impl Relay {
     }
 
     fn pump(&mut self, reactor: &mut Reactor, session: &mut Session) -> Outcome {
-        let more_out = matches!(self.phase, Phase::Open) && self.stream_to_socket(session);
+        let more_out = matches!(self.phase, Phase::Open)
+            && !self.broken
+            && if self.exchange.is_some() { self.response_to_socket(session) } else { self.stream_to_socket(session) };
         let more_in = self.socket_to_stream(reactor, session);
-        if self.read_ended && self.broken {
+        if self.read_ended && self.broken || self.malformed {
             Outcome::Failed(ResetCode::RESET)
         } else if self.read_ended && self.write_ended {
             Outcome::Ended
@@ -294,7 +310,7 @@ impl Relay {
     /// Returns whether the budget ran out.
     fn stream_to_socket(&mut self, session: &mut Session) -> bool {
         let mut moved = 0;
-        while (self.may_write || self.broken) && !self.write_ended {
+        while self.may_write && !self.broken && !self.write_ended {
             if moved >= BUDGET {
                 return true;
             }
@@ -303,11 +319,9 @@ impl Relay {
                 Peek::Blocked => break,
                 Peek::Finished => {
                     self.write_ended = true;
-                    self.broken |= self.socket.shutdown(Shutdown::Write).is_err();
+                    self.shut_down();
                     break;
                 }
-                // Discarded, or a peer that is stuck writing would never read what is left for it.
-                Peek::Data(count) if self.broken => Ok(slices[..count].iter().map(|slice| slice.len()).sum()),
                 Peek::Data(count) => {
                     SockRef::from(&self.socket).send_vectored_with_flags(&slices[..count], libc::MSG_NOSIGNAL)
                 }
@@ -327,21 +341,14 @@ impl Relay {
 
     /// Returns whether the budget ran out.
     fn socket_to_stream(&mut self, reactor: &mut Reactor, session: &mut Session) -> bool {
-        if !self.early.is_empty() {
-            let taken = session.write(reactor.now, self.flow, &self.early);
-            self.usage.sent += taken as u64;
-            self.early = self.early.split_off(taken);
-            if !self.early.is_empty() {
-                return false;
-            }
-        }
         let mut moved = 0;
-        while (self.may_read || self.broken) && !self.read_ended {
+        while self.flush_early(reactor, session) && (self.may_read || self.broken) && !self.read_ended {
             if moved >= BUDGET {
                 return true;
             }
             let room = session.room(self.flow).min(reactor.scratch.len());
             if room == 0 {
+                self.refused = session.is_reset_by_peer(self.flow);
                 break;
             }
             match self.socket.read(&mut reactor.scratch[..room]) {
@@ -352,8 +359,11 @@ impl Relay {
                     }
                 }
                 Ok(bytes) => {
-                    session.write(reactor.now, self.flow, &reactor.scratch[..bytes]);
-                    self.usage.sent += bytes as u64;
+                    let data = &reactor.scratch[..bytes];
+                    match &mut self.exchange {
+                        None => self.usage.sent += session.write(reactor.now, self.flow, data) as u64,
+                        Some(exchange) => self.malformed |= exchange.pass_request(data, &mut self.early).is_err(),
+                    }
                     moved += bytes;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock && !self.broken => self.may_read = false,
@@ -361,5 +371,16 @@ impl Relay {
             }
         }
         false
+    }
+
+    /// Returns whether more may be read.
+    fn flush_early(&mut self, reactor: &Reactor, session: &mut Session) -> bool {
+        if !self.early.is_empty() {
+            let taken = session.write(reactor.now, self.flow, &self.early);
+            self.usage.sent += taken as u64;
+            self.early = self.early.split_off(taken);
+            self.refused = session.is_reset_by_peer(self.flow);
+        }
+        self.early.is_empty() && !self.malformed
     }
 }

@@ -1,0 +1,95 @@
+//! Totals that never fall, from a session's counters, which start again with each session and each carrier.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use bond::{LinkCounters, LinkId, Session, Time};
+
+use super::journal::Journal;
+
+/// How often a session in use is read. What a carrier moves between the last reading and its replacement is missed.
+const PERIOD: Duration = Duration::from_millis(100);
+/// Beyond this many names of links, those that have left are forgotten. A router chooses its names.
+const MAX_NAMES: usize = 256;
+
+#[derive(Default)]
+pub struct Totals {
+    links: HashMap<String, LinkTotals>,
+    /// For each of the session's slots: which link was in it, and its counters when last read.
+    slots: HashMap<LinkId, (u64, LinkCounters)>,
+    dropped_datagrams: u64,
+    due: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct LinkTotals {
+    pub sent: u64,
+    pub received: u64,
+    pub resent: u64,
+}
+
+impl Totals {
+    pub fn read_if_due(&mut self, now: Time, session: &Session, journal: &mut Journal) {
+        if self.due.is_none_or(|due| due <= now) {
+            self.due = Some(now + PERIOD);
+            self.read(session, journal);
+        }
+    }
+
+    /// Also adds the datagrams that the session's queues dropped to the journal's count.
+    pub fn read(&mut self, session: &Session, journal: &mut Journal) {
+        let dropped = session.dropped_datagrams();
+        journal.counters.datagrams_dropped += dropped.saturating_sub(self.dropped_datagrams);
+        self.dropped_datagrams = dropped;
+        for (slot, born, name, counters) in session.link_counters() {
+            self.add(slot, born, name, counters);
+        }
+        if self.links.len() > MAX_NAMES {
+            self.links.retain(|known, _| session.link_counters().any(|(_, _, name, _)| name == known));
+        }
+    }
+
+    fn add(&mut self, slot: LinkId, born: u64, name: &str, now: LinkCounters) {
+        let before = self.slots.insert(slot, (born, now)).filter(|&(link, _)| link == born).unwrap_or_default().1;
+        let total = self.links.entry(name.to_owned()).or_default();
+        total.sent += now.sent_bytes.saturating_sub(before.sent_bytes);
+        total.received += now.received_bytes.saturating_sub(before.received_bytes);
+        total.resent += now.resent_bytes.saturating_sub(before.resent_bytes);
+    }
+
+    /// The session has forgotten its links, as a hub's does when a router starts afresh.
+    pub fn restart_links(&mut self) {
+        self.slots.clear();
+    }
+
+    /// Another [`Session`] will be read from now on.
+    pub fn restart(&mut self) {
+        self.restart_links();
+        self.dropped_datagrams = 0;
+    }
+
+    pub fn of(&self, link: &str) -> LinkTotals {
+        self.links.get(link).copied().unwrap_or_default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_keeps_its_total_across_carriers_slots_and_sessions() {
+        let moved =
+            |n| LinkCounters { sent_bytes: n, received_bytes: 2 * n, resent_bytes: 3 * n, ..Default::default() };
+        let mut totals = Totals::default();
+        for (slot, born, name, bytes) in
+            [(0, 1, "a", 5), (0, 1, "a", 10), (1, 1, "a", 20), (0, 3, "b", 7), (1, 3, "a", 30)]
+        {
+            totals.add(LinkId(slot), born, name, moved(bytes));
+        }
+        totals.restart_links();
+        totals.add(LinkId(1), 3, "a", moved(40));
+        assert_eq!(totals.of("a"), LinkTotals { sent: 100, received: 200, resent: 300 });
+        assert_eq!(totals.of("b").sent, 7);
+    }
+}
