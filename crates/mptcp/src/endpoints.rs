@@ -1,5 +1,7 @@
 //! Keeps the path manager's endpoints and limits as wanted, on the undo record.
 
+use std::time::Duration;
+
 use host::path_manager::{Endpoint, Limits, PathManager};
 use host::{Change, Ledger};
 
@@ -7,6 +9,8 @@ use crate::{Error, Result};
 
 /// The most that every kernel allows.
 pub(crate) const MOST_SUBFLOWS: u32 = 8;
+/// How often endpoints and limits are read, since the kernel tells nobody when another program changes them.
+pub(crate) const AUDIT_INTERVAL: Duration = Duration::from_secs(1);
 
 fn is_ours(ledger: &Ledger, endpoint: &Endpoint) -> bool {
     ledger.changes().contains(&Change::MptcpEndpoint { address: endpoint.address })
@@ -25,7 +29,10 @@ pub(crate) fn set_limits(manager: &mut PathManager, ledger: &mut Ledger, limits:
         let implicit = implicit.collect();
         ledger.record(Change::MptcpLimits { original: manager.limits()?, implicit });
     }
-    Ok(manager.set_limits(limits)?)
+    if manager.limits()? != limits {
+        manager.set_limits(limits)?;
+    }
+    Ok(())
 }
 
 /// Makes our endpoints these. Removing a dead link's endpoint moves its data to the other subflows at once, and

@@ -65,6 +65,7 @@ fn link_settings(link: &LinkSettings, hub: &[SocketAddr]) -> kernel::LinkSetting
         mtu: link.mtu,
         hub_addresses: link.hub_addresses(hub),
         backup: link.bond.tier == Tier::Backup,
+        cost: link.bond.cost,
         enabled: link.bond.enabled,
     }
 }
@@ -112,7 +113,6 @@ fn snapshot(report: Report) -> Snapshot {
 
 /// Queues, loss and capacity are the kernel's business here, and stay at their defaults.
 fn session(report: SessionReport) -> SessionSnapshot {
-    let has_primary = report.links.iter().any(|link| link.live && !link.backup);
     let stats = bond::SessionStats {
         reachable: report.links.iter().any(|link| link.live),
         flows: report.flows,
@@ -121,25 +121,31 @@ fn session(report: SessionReport) -> SessionSnapshot {
     SessionSnapshot {
         name: report.name,
         stats,
-        links: report.links.into_iter().map(|report| link(report, has_primary)).collect(),
+        links: report.links.into_iter().map(link).collect(),
         flows: report.busiest.into_iter().map(flow).collect(),
         devices: Vec::new(),
     }
 }
 
-fn link(report: LinkReport, has_primary: bool) -> LinkSnapshot {
+fn link(report: LinkReport) -> LinkSnapshot {
     let tier = if report.backup { Tier::Backup } else { Tier::Always };
     let stats = bond::LinkStats {
         state: match (report.live, report.silent_for) {
+            (true, _) if report.delayed => LinkState::Suspect,
             (true, _) => LinkState::Healthy,
             (false, Some(_)) => LinkState::Failed,
             (false, None) => LinkState::Joining,
         },
-        standby: report.backup && has_primary,
+        standby: report.standby,
         rtt: report.rtt,
         mtu: report.mtu,
         silent_for: report.silent_for,
-        settings: bond::LinkSettings { tier, enabled: report.enabled, ..bond::LinkSettings::new(report.name) },
+        settings: bond::LinkSettings {
+            tier,
+            cost: report.cost,
+            enabled: report.enabled,
+            ..bond::LinkSettings::new(report.name)
+        },
         id: bond::LinkId(0),
         path: None,
         capacity: None,

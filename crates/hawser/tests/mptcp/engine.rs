@@ -1,24 +1,21 @@
 //! What the engine carries.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Shutdown, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
-use socket2::{Domain, SockRef, Socket, Type};
+use socket2::SockRef;
 use testkit::*;
 
 use crate::support::*;
-
-const NOT_INTERCEPTED: u32 = 0x0100_0000;
 
 #[test]
 fn tcp_udp_and_ping_cross_in_both_families() {
     let same_model = LinkPlan { same_subnet: true, ..LinkPlan::default() };
     let Some(site) = Site::new(&[same_model; 2]).filter(|_| has_programs(&["ping"])) else { return };
     site.router.sysctl("net.ipv4.conf.all.rp_filter", "1").unwrap();
-    site.hub.ip("route add 2001:db8::/32 via 2001:db8:b::1").unwrap();
-    let (hub, router) = start_engine(&site, "");
+    let (hub, router) = start_dual_stack_engine(&site);
     for (origin, outside) in [(ORIGIN_V4, HUB_V4), (ORIGIN_V6, HUB_V6)] {
         for client in [&site.lan, &site.router] {
             let conversation = converse(client, origin);
@@ -118,7 +115,7 @@ fn an_end_arrives_as_an_end_and_a_reset_as_a_reset() {
 }
 
 #[test]
-fn the_guard_and_block_rules_hold_and_the_tunnels_lead_nowhere_else() {
+fn the_guard_and_block_rules_hold() {
     let Some(site) = Site::with_links(1) else { return };
     let (hub, _router) = start_engine(&site, "[[rule]]\nport = 25\nblock = true");
     let _private = Echo::start(&site.hub, ECHO_PORT);
@@ -126,21 +123,6 @@ fn the_guard_and_block_rules_hold_and_the_tunnels_lead_nowhere_else() {
     assert_eq!(udp_seen_as(&site.lan, HUB_V4).unwrap_err().kind(), ErrorKind::ConnectionRefused);
     assert_eq!(hub.status()["counters"]["flows_refused_by_guard"], 2);
     assert_eq!(outcome_of_reading(&site.lan, (ORIGIN_V4, 25)).unwrap_err().kind(), ErrorKind::ConnectionRefused);
-
-    let inside: IpAddr = "fd68:6177:7365:1::1".parse().unwrap();
-    site.router.ip(&format!("route add {inside} dev hawser-wg0")).unwrap();
-    let service = site.hub.run(|| UdpSocket::bind("[::]:7100")).unwrap().unwrap();
-    let in_tunnel = |kind, port| {
-        let socket = site.router.run(|| Socket::new(Domain::IPV6, kind, None)).unwrap().unwrap();
-        socket.set_mark(NOT_INTERCEPTED).unwrap();
-        socket.connect(&SocketAddr::new(inside, port).into()).unwrap();
-        socket
-    };
-    in_tunnel(Type::DGRAM, 7100).send(b"?").unwrap();
-    // The engine's own port answers, so the datagram ahead of this connection has arrived too.
-    in_tunnel(Type::STREAM, 61434);
-    service.set_nonblocking(true).unwrap();
-    assert_eq!(service.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
 #[test]
@@ -152,7 +134,7 @@ fn a_server_that_speaks_mptcp_is_reached_directly_unless_it_is_stripped() {
 
     assert_eq!(open(7001).seen_as.ip(), HUB_V4);
     let direct = open(7001);
-    assert_eq!(direct.seen_as.ip(), site.public_address(0, ORIGIN_V4));
+    assert!((0..2).any(|link| direct.seen_as.ip() == site.public_address(link, ORIGIN_V4)));
     wait_for_load_on(&site, &[0, 1], || direct.echo(300_000).unwrap());
 
     (0..2).for_each(|link| site.filter(link, STRIP_MPTCP));

@@ -47,19 +47,6 @@ fn a_connection_outlives_an_outage_of_every_link() {
 }
 
 #[test]
-fn a_backup_link_carries_data_only_when_the_other_is_dead() {
-    let Some(site) = Site::new(&[SHAPED; 2]) else { return };
-    let (_hub, router) =
-        start_engine(&site, "[[link]]\ninterface = \"wan0\"\n[[link]]\ninterface = \"wan1\"\ntier = \"backup\"");
-    wait_for_link(&router, 1, "standby");
-    let conversation = converse(&site.lan, ORIGIN_V4);
-    conversation.echo(1_000_000).unwrap();
-    assert!(site.link_bytes(1).0 < site.link_bytes(0).0 / 4);
-    site.darken(0, true);
-    wait_for_load_on(&site, &[1], || conversation.echo(300_000).unwrap());
-}
-
-#[test]
 fn a_restarted_hub_resets_old_connections_and_serves_new_ones() {
     let Some(site) = Site::with_links(2) else { return };
     let (mut hub, _router) = start_engine(&site, "[bond]\nwithout_hub = \"wait\"");
@@ -83,7 +70,8 @@ fn a_revoked_router_is_cut_off() {
 fn a_connection_never_stays_on_one_link_unnoticed() {
     let Some(site) = Site::with_links(2) else { return };
     let (_hub, router) = start_engine(&site, "");
-    site.hub.ip("mptcp limits set subflows 0").unwrap();
+    let joins = "type filter hook input priority 0; tcp option mptcp subtype 1 reject with tcp reset;";
+    site.hub.nft(&format!("table inet joins {{\nchain early {{ {joins} }}\n}}")).unwrap();
     let _on_one_link = converse(&site.lan, ORIGIN_V4);
     router.wait_for_warning("mptcp-single-path");
 
@@ -131,4 +119,22 @@ fn a_hub_without_privilege_says_that_it_needs_it() {
     let (hub, _) = site.configure(HAWSER, &["--engine", "mptcp"], "");
     let output = hub.command_under(&["setpriv", "--bounding-set=-all", "--inh-caps=-all"], &["up"]).output().unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("the hub too; run as root"), "{output:?}");
+}
+
+#[test]
+fn a_transfer_gets_fresh_subflows_after_a_long_outage() {
+    let Some(site) = Site::new(&[SHAPED]) else { return };
+    let (hub, _router) = start_engine(&site, "");
+    let conversation = converse(&site.lan, ORIGIN_V4);
+    let subflows = || mptcp_status(&site.router)["connections"][0]["subflows"].clone();
+    let first = wait_for("the subflow", || subflows()[0]["local"].as_str().map(str::to_owned).ok_or(()));
+    std::thread::scope(|scope| {
+        let transfer = scope.spawn(|| conversation.echo(4_000_000));
+        wait_for_load_on(&site, &[0], || {});
+        site.darken(0, true);
+        hub.wait_for_status("the router to be missed", |status| status["routers"][0]["connected"] == false);
+        site.darken(0, false);
+        transfer.join().unwrap().unwrap();
+    });
+    assert!(subflows().as_array().unwrap().iter().any(|subflow| subflow["local"] != first.as_str()));
 }

@@ -2,6 +2,9 @@
 
 mod engine;
 mod engine_faults;
+mod engine_links;
+mod engine_repairs;
+mod engine_resets;
 mod openvpn;
 mod probe;
 mod setup;

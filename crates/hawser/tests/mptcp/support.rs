@@ -7,6 +7,7 @@ use socket2::Socket;
 use testkit::*;
 
 pub const HAWSER: &str = env!("CARGO_BIN_EXE_hawser");
+pub const NOT_INTERCEPTED: u32 = 0x0100_0000;
 pub const STRIP_MPTCP: &str = "reset tcp option 30";
 /// Slow enough that one link cannot take a whole transfer, even on a busy machine.
 pub const SHAPED: LinkPlan = LinkPlan::shaped(10);
@@ -124,6 +125,11 @@ pub fn start_engine(site: &Site, extra: &str) -> (Daemon, Daemon) {
         status["links"].as_array().unwrap().iter().all(|link| link["state"] != "failed")
     });
     (hub, router)
+}
+
+pub fn start_dual_stack_engine(site: &Site) -> (Daemon, Daemon) {
+    site.hub.ip("route add 2001:db8::/32 via 2001:db8:b::1").unwrap();
+    start_engine(site, "")
 }
 
 pub fn wait_for_link(router: &Daemon, number: usize, state: &str) {

@@ -1,7 +1,8 @@
 //! The userspace tunnel against Debian's wireguard-go, which is configured by the code that drives the kernel's.
 
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::process::Stdio;
+use std::time::Duration;
 
 use mptcp::wireguard::{Config, Kernel, Peer, Tunnel, Userspace, public_key};
 use testkit::*;
@@ -53,5 +54,30 @@ fn the_userspace_tunnel_talks_to_wireguard_go_as_caller_and_as_listener() {
         // On this signal it removes its control socket.
         go.signal(libc::SIGTERM).unwrap();
         go.wait().unwrap();
+    }
+}
+
+/// To the hub, a handshake that it has seen before is like one from a router whose clock was set back.
+#[test]
+fn the_hub_takes_an_outdated_handshake_once_the_link_has_been_silent() {
+    let Some(site) = Site::with_links(1) else { return };
+    let (mut hub, mut router) = site.configure(crate::support::HAWSER, &["--engine", "mptcp"], "");
+    let mut packet = [0; 256];
+    let stand_in = site.hub.run(|| UdpSocket::bind((HUB_V4, HUB_PORT))).unwrap().unwrap();
+    stand_in.set_read_timeout(Some(PATIENCE)).unwrap();
+    router.up();
+    let length = stand_in.recv(&mut packet).unwrap();
+    router.kill();
+    drop(stand_in);
+    hub.up();
+    hub.status();
+
+    let caller = site.origin.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap().unwrap();
+    caller.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
+    for _ in 0..2 {
+        wait_for("the hub's response", || {
+            caller.send_to(&packet[..length], (HUB_V4, HUB_PORT))?;
+            caller.recv(&mut [0])
+        });
     }
 }

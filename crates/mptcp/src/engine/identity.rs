@@ -7,7 +7,9 @@ use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use boringtun::x25519::StaticSecret;
+use ipnet::IpNet;
 use ring::{digest, hmac};
+use zeroize::Zeroizing;
 
 use crate::wireguard::{self, Key};
 
@@ -18,6 +20,8 @@ pub const MAX_LINKS: usize = 8;
 pub(super) const HUB_ADDRESS: Ipv6Addr = Ipv6Addr::new(0xfd68, 0x6177, 0x7365, 1, 0, 0, 0, 1);
 /// Where the hub takes both MPTCP connections and messages, inside the tunnels.
 pub(super) const HUB_SERVICE: SocketAddr = SocketAddr::new(std::net::IpAddr::V6(HUB_ADDRESS), 61434);
+
+pub(super) const TUNNEL_ADDRESSES: IpNet = IpNet::new_assert(HUB_SERVICE.ip(), 64);
 
 /// What the addresses of one router's tunnels have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -42,14 +46,14 @@ impl RouterId {
 }
 
 /// The private key for each slot. Only the router and its hub can work them out, from their X25519 shared secret.
-pub(super) fn link_keys(own_private: Key, other_public: Key) -> [Key; MAX_LINKS] {
+pub(super) fn link_keys(own_private: Key, other_public: Key) -> Zeroizing<[Key; MAX_LINKS]> {
     let shared = StaticSecret::from(own_private).diffie_hellman(&other_public.into());
     let secret = hmac::Key::new(hmac::HMAC_SHA256, shared.as_bytes());
-    std::array::from_fn(|slot| {
+    Zeroizing::new(std::array::from_fn(|slot| {
         let mut key = Key::default();
         key.copy_from_slice(hmac::sign(&secret, format!("hawser mptcp 1 link {slot}").as_bytes()).as_ref());
         key
-    })
+    }))
 }
 
 /// Whether a hub of this engine that knows this router is at the far end of a connected, blocking socket.
@@ -68,7 +72,8 @@ mod tests {
         let (router, hub, stranger) = ([1; 32], [2; 32], [3; 32]);
         let keys = link_keys(router, public_key(hub));
         assert_eq!(keys, link_keys(hub, public_key(router)));
-        let all: std::collections::HashSet<_> = keys.into_iter().chain(link_keys(stranger, public_key(hub))).collect();
+        let all: std::collections::HashSet<_> =
+            (*keys).into_iter().chain(*link_keys(stranger, public_key(hub))).collect();
         assert_eq!(all.len(), 2 * MAX_LINKS);
     }
 }

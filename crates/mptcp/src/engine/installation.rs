@@ -4,14 +4,14 @@ use std::path::Path;
 
 use host::netlink::Netlink;
 use host::path_manager::{Endpoint, Limits, PathManager};
-use host::routing::{Owner, Routing};
+use host::routing::{Kind, Owner, Route, Routing};
 use host::snapshot::Snapshot;
 use host::{Change, Context, Ledger, MPTCP_ENGINE_RECORD, nft, sysctl, tun};
 use ipnet::IpNet;
 
-use super::identity::{HUB_ADDRESS, HUB_SERVICE};
+use super::identity::{HUB_ADDRESS, HUB_SERVICE, TUNNEL_ADDRESSES};
 use crate::endpoints::{self, MOST_SUBFLOWS};
-use crate::wireguard::{self, Tunnel};
+use crate::wireguard::{self, Interface};
 use crate::{Error, Result, kernel};
 
 pub(super) const INTERFACE_PREFIX: &str = "hawser-";
@@ -20,6 +20,12 @@ pub(super) const LEAST_MTU: u32 = 1280;
 pub(super) const USUAL_MTU: u32 = 1500 - wireguard::OVERHEAD;
 /// Twice 200 Mbit/s times 650 ms. A connection's buffers grow only as far as it needs.
 const BUFFER_BYTES: u64 = 32 << 20;
+
+/// The first of the engine's routing tables, and of its rules' priorities.
+pub(super) const FIRST_TABLE: u32 = 44400;
+pub(super) const FIRST_PRIORITY: u32 = 880;
+/// Above the metric of any route into a tunnel.
+const LAST_RESORT_METRIC: u32 = 4096;
 
 /// A dead link looks to the kernel like a path that drops MPTCP, and it would answer by falling back to TCP.
 const NEVER_FALL_BACK: [(&str, &str); 2] =
@@ -74,12 +80,17 @@ impl Installation {
         for (key, value) in NEVER_FALL_BACK.into_iter().filter(|_| self.end == End::Router) {
             self.ledger.set_sysctl(key, value)?;
         }
+        self.set_limits()
+    }
+
+    pub fn set_limits(&mut self) -> Result<()> {
         let limits = Limits { subflows: MOST_SUBFLOWS, ..self.manager.limits()? };
         endpoints::set_limits(&mut self.manager, &mut self.ledger, limits)
     }
 
     /// The tunnels lead to the engine and nowhere else, or a router could walk round the hub's destination guard.
     /// The engine knows a router by its address, so nothing but a tunnel may bring those addresses.
+    /// Nor may anything else take them away, since it would be in the clear.
     fn firewall(&self) -> String {
         let (tunnels, port) = (format!("\"{INTERFACE_PREFIX}*\""), HUB_SERVICE.port());
         let (address, direction) = if self.end == End::Hub { ("daddr", "dport") } else { ("saddr", "sport") };
@@ -98,6 +109,10 @@ impl Installation {
                 iifname {tunnels} drop
                 iif != lo ip6 daddr {HUB_ADDRESS}/64 drop
             }}
+            chain output {{
+                type filter hook postrouting priority filter - 1;
+                oif != lo oifname != {tunnels} ip6 daddr {HUB_ADDRESS}/64 drop
+            }}
             chain forward {{
                 type filter hook forward priority filter - 1;
                 iifname {tunnels} drop
@@ -110,21 +125,25 @@ impl Installation {
         Ok(Snapshot::take(&mut self.netlink)?)
     }
 
-    pub fn create_tunnel(&mut self, name: &str) -> Result<Box<dyn Tunnel>> {
-        self.ledger.record(Change::Interface { name: name.into() });
-        wireguard::create(name)
-    }
-
-    /// Brings a tunnel up with its address, and returns its interface index.
-    pub fn raise(&mut self, snapshot: &Snapshot, name: &str, mtu: u32, address: IpNet) -> Result<u32> {
-        let interface = snapshot.named(name).ok_or(std::io::Error::other("it was deleted; restart Hawser"));
+    /// Brings a tunnel up with its address, making it if it is absent, and returns its interface index.
+    pub fn raise(&mut self, snapshot: &mut Snapshot, tunnel: &mut Interface, mtu: u32, address: IpNet) -> Result<u32> {
+        if snapshot.named(&tunnel.name).is_none() {
+            self.ledger.record(Change::Interface { name: tunnel.name.clone() });
+            tunnel.create()?;
+            *snapshot = self.snapshot()?;
+        }
+        let name = &tunnel.name;
+        let interface = snapshot.named(name).ok_or(std::io::Error::other("it was deleted"));
         let interface = interface.cannot(format!("use the interface {name}"))?;
         self.ledger.set_sysctl(&sysctl::ipv6(name, "disable_ipv6"), "0")?;
         tun::configure(&mut self.netlink, interface, mtu, &[address])?;
         Ok(interface.index)
     }
 
-    pub fn route(&mut self, routing: &Routing) -> Result<()> {
+    pub fn route(&mut self, mut routing: Routing) -> Result<()> {
+        // While a tunnel is gone, its packets would otherwise follow the default route, in the clear.
+        let nowhere = Route::new(Route::MAIN, Kind::Unreachable, TUNNEL_ADDRESSES.trunc());
+        routing.routes.push(Route { metric: LAST_RESORT_METRIC, ..nowhere });
         Ok(routing.reconcile(&mut self.netlink, Owner::MptcpEngine)?)
     }
 
@@ -132,8 +151,16 @@ impl Installation {
         endpoints::reconcile(&mut self.manager, &mut self.ledger, wanted)
     }
 
-    pub fn restore_firewall(&mut self) -> Result<()> {
-        self.table.audit();
+    /// Closes their subflows. Open connections get fresh ones when the endpoints are set again.
+    pub fn remove_endpoints(&mut self, endpoints: &[Endpoint]) -> Result<()> {
+        Ok(self.manager.remove(|endpoint| endpoints.contains(endpoint))?)
+    }
+
+    /// Loads the table if another program has changed it, or if the last try failed.
+    pub fn restore_firewall(&mut self, changed: bool) -> Result<()> {
+        if changed {
+            self.table.audit();
+        }
         Ok(self.table.load(self.firewall())?)
     }
 }

@@ -40,7 +40,12 @@ pub struct SessionReport {
 pub struct LinkReport {
     pub name: String,
     pub live: bool,
+    /// It answers, but far later than it used to.
+    pub delayed: bool,
+    /// It is a backup that is not needed now.
+    pub standby: bool,
     pub backup: bool,
+    pub cost: u8,
     pub enabled: bool,
     /// `None` if it has never answered.
     pub silent_for: Option<Duration>,

@@ -38,6 +38,8 @@ pub struct LinkSettings {
     pub hub_addresses: Vec<SocketAddr>,
     /// Used only while no other link works.
     pub backup: bool,
+    /// Of the backup links that work, only the cheapest are used.
+    pub cost: u8,
     /// A link that is not enabled sends nothing.
     pub enabled: bool,
 }

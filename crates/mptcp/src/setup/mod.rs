@@ -5,10 +5,11 @@ mod plan;
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::{io, thread};
 
 use host::netlink::Netlink;
-use host::path_manager::{Endpoint, PathManager};
+use host::path_manager::{Endpoint, Limits, PathManager};
 use host::routing::Owner;
 use host::snapshot::Snapshot;
 use host::watch::Subscription;
@@ -26,6 +27,8 @@ struct Setup {
     netlink: Netlink,
     manager: PathManager,
     ledger: Ledger,
+    /// What the path manager was last given.
+    given: Option<(Limits, Vec<Endpoint>)>,
 }
 
 /// Dropping this leaves the set-up in place, until [`teardown`].
@@ -75,7 +78,7 @@ pub fn install(state_dir: &Path, options: Options) -> Result<Installed> {
     endpoints::check_unowned(&mut manager, &open_ledger()?)?;
 
     let lock = seize(state_dir)?;
-    let mut setup = Setup { selection, netlink, manager, ledger: open_ledger()? };
+    let mut setup = Setup { selection, netlink, manager, ledger: open_ledger()?, given: None };
     match setup.reconcile() {
         Ok(plan) => Ok(Installed { plan, setup, changes, lock }),
         Err(error) => {
@@ -110,7 +113,19 @@ impl Setup {
         let wanted: Vec<_> =
             plan.endpoints.iter().map(|&one| if present.contains(&one) { one } else { rejoining(one) }).collect();
         endpoints::reconcile(&mut self.manager, &mut self.ledger, &wanted)?;
+        self.given = Some((plan.limits, wanted));
         Ok(plan)
+    }
+
+    /// Puts back the endpoints and limits, if another program has changed them.
+    fn audit(&mut self) -> Result<()> {
+        let (limits, present) = (self.manager.limits()?, self.manager.endpoints()?);
+        let holds =
+            |given: &(Limits, Vec<Endpoint>)| given.0 == limits && given.1.iter().all(|one| present.contains(one));
+        if !self.given.as_ref().is_some_and(holds) {
+            self.reconcile()?;
+        }
+        Ok(())
     }
 }
 
@@ -127,15 +142,21 @@ impl Installed {
     /// Follows the links until the process is ended. With `detach`, the process exits and a copy of it carries on in
     /// the background, so it must have no other thread.
     pub fn follow(self, detach: bool) -> Result<Infallible> {
-        let Self { mut setup, changes, lock, .. } = self;
+        let Self { setup, changes, lock, .. } = self;
         // SAFETY: daemon takes no pointers, and the caller has no other thread whose locks the copy could inherit.
         if detach && unsafe { libc::daemon(1, 0) } != 0 {
             Err(io::Error::last_os_error()).cannot("go into the background")?;
         }
         lock.sign().cannot("write the lock file")?;
-        let _watcher = changes.watch(move |_| setup.reconcile().map(drop))?;
+        let setup = Arc::new(Mutex::new(setup));
+        let shared = Arc::clone(&setup);
+        let _watcher =
+            changes.watch(move |_| shared.lock().unwrap_or_else(PoisonError::into_inner).reconcile().map(drop))?;
         loop {
-            thread::park();
+            thread::sleep(endpoints::AUDIT_INTERVAL);
+            if let Err(error) = setup.lock().unwrap_or_else(PoisonError::into_inner).audit() {
+                tracing::debug!("{error}");
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 
 use host::Context;
 use host::netlink::{CREATE, Netlink, Payload};
+use zeroize::Zeroizing;
 
 use super::{Config, Key, Transfer, Tunnel, decode, encode};
 use crate::{Error, Result};
@@ -35,15 +36,13 @@ impl Kernel {
 
 impl Tunnel for Kernel {
     fn configure(&mut self, config: &Config) -> Result<()> {
-        let mut text = format!(
-            "[Interface]\nPrivateKey = {}\nFwMark = {}\n",
-            encode(&config.private_key),
-            config.mark.unwrap_or(0)
-        );
+        let mut text = format!("FwMark = {}\n", config.mark.unwrap_or(0));
         // Leaving the port out would ask for a new one, as 0 does.
         let port = match config.listen {
             Some(address) => address.port().to_string(),
-            None if self.generation == Some(config.generation) => wg(&["show", &self.name, "listen-port"], "")?,
+            None if self.generation == Some(config.generation) => {
+                wg(&["show", &self.name, "listen-port"], "")?.to_string()
+            }
             None => "0".into(),
         };
         text += &format!("ListenPort = {}\n", port.trim());
@@ -51,6 +50,8 @@ impl Tunnel for Kernel {
             text += &format!("[Peer]\nPublicKey = {}\nAllowedIPs = {}/128\n", encode(&peer.public_key), peer.address);
             text.extend(peer.endpoint.map(|endpoint| format!("Endpoint = {endpoint}\n")));
         }
+        let key = Zeroizing::new(encode(&config.private_key));
+        let text = Zeroizing::new(["[Interface]\nPrivateKey = ", &key, "\n", &text].concat());
         // Through a pipe, so that the key is on neither a disk nor a command line.
         wg(&["syncconf", &self.name, "/dev/stdin"], &text)?;
         self.generation = Some(config.generation);
@@ -65,6 +66,7 @@ impl Tunnel for Kernel {
                 endpoint: endpoint.parse().ok(),
                 sent: sent.parse().ok()?,
                 received: received.parse().ok()?,
+                failed_sends: 0,
             };
             Some((decode(key)?, transfer))
         };
@@ -72,7 +74,8 @@ impl Tunnel for Kernel {
     }
 }
 
-fn wg(arguments: &[&str], input: &str) -> Result<String> {
+/// The output is wiped when dropped, since a dump holds the private key.
+fn wg(arguments: &[&str], input: &str) -> Result<Zeroizing<String>> {
     let run = || {
         let mut command = Command::new("wg");
         let mut child =
@@ -85,5 +88,5 @@ fn wg(arguments: &[&str], input: &str) -> Result<String> {
     if !output.status.success() {
         return Err(Error::Program { program: "wg", message: String::from_utf8_lossy(&output.stderr).trim().into() });
     }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    Ok(Zeroizing::new(String::from_utf8_lossy(&Zeroizing::new(output.stdout)).into_owned()))
 }

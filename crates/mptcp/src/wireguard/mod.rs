@@ -1,5 +1,7 @@
 //! A WireGuard interface: the kernel's where there is one, and `boringtun` on a TUN device where not.
 
+mod filter;
+mod interface;
 mod kernel;
 mod userspace;
 
@@ -10,6 +12,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use boringtun::x25519;
 
+pub use self::filter::Filter;
+pub(crate) use self::interface::Interface;
 pub use self::kernel::Kernel;
 pub use self::userspace::{Userspace, answers};
 use crate::Result;
@@ -29,6 +33,8 @@ pub struct Config {
     pub mark: Option<u32>,
     /// A change asks for a fresh port.
     pub generation: u64,
+    /// What peers may send to. The kernel's WireGuard leaves this to the firewall.
+    pub filter: Option<Filter>,
     pub peers: Vec<Peer>,
 }
 
@@ -46,6 +52,17 @@ pub struct Transfer {
     pub endpoint: Option<SocketAddr>,
     pub sent: u64,
     pub received: u64,
+    /// Packets that the socket would not take.
+    pub failed_sends: u64,
+}
+
+impl Transfer {
+    pub(crate) fn add(&mut self, later: Self) {
+        self.endpoint = later.endpoint;
+        self.sent += later.sent;
+        self.received += later.received;
+        self.failed_sends += later.failed_sends;
+    }
 }
 
 pub trait Tunnel: Send {
@@ -57,7 +74,7 @@ pub trait Tunnel: Send {
 }
 
 /// Makes the interface, which is down and has no address yet.
-pub fn create(name: &str) -> Result<Box<dyn Tunnel>> {
+fn create(name: &str) -> Result<Box<dyn Tunnel>> {
     match Kernel::create(name) {
         Ok(tunnel) => Ok(Box::new(tunnel)),
         Err(why) => {

@@ -240,6 +240,7 @@ impl Device {
         session.called_at = local.filter(|_| self.config.listen.is_some());
         if let TunnResult::WriteToTunnelV6(packet, source) = &opened
             && session.peer.address.eq(source)
+            && self.config.filter.is_none_or(|filter| filter.admits(packet))
         {
             // A packet that the kernel will not take is a lost packet.
             let _ = self.tun.write(packet);
@@ -277,10 +278,11 @@ impl Session {
     /// Returns whether there was something to send.
     fn send(&mut self, socket: &Option<UdpSocket>, result: &TunnResult) -> bool {
         let TunnResult::WriteToNetwork(datagram) = result else { return false };
-        if let (Some(socket), Some(endpoint)) = (socket, self.transfer.endpoint)
-            && proxy::socket::send_from(socket, datagram, self.called_at, endpoint).is_ok()
-        {
-            self.transfer.sent += wire_length(datagram, endpoint);
+        if let (Some(socket), Some(endpoint)) = (socket, self.transfer.endpoint) {
+            match proxy::socket::send_from(socket, datagram, self.called_at, endpoint) {
+                Ok(()) => self.transfer.sent += wire_length(datagram, endpoint),
+                Err(_) => self.transfer.failed_sends += 1,
+            }
         }
         true
     }

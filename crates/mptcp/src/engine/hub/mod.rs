@@ -3,14 +3,14 @@
 mod datagrams;
 mod session;
 mod streams;
+mod tunnel;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use host::Context;
-use ipnet::IpNet;
 use mio::{Interest, Token};
 use proxy::{Guard, outbound};
 use slab::Slab;
@@ -18,34 +18,38 @@ use slab::Slab;
 use self::datagrams::Datagrams;
 use self::session::Session;
 use self::streams::Stream;
-use super::identity::{HUB_ADDRESS, HUB_SERVICE, RouterId};
-use super::installation::{End, INTERFACE_PREFIX, Installation, USUAL_MTU};
+use self::tunnel::Tunnel;
+use super::identity::{HUB_ADDRESS, HUB_SERVICE, RouterId, TUNNEL_ADDRESSES};
+use super::installation::{End, Installation};
 use super::relay::{self, CHUNK, Leg, Progress};
 use super::wire::{Message, flow_life};
 use super::{Counters, HubSettings, HubSetup, MAX_LINKS, Notice, Reactor, Report, Role, SessionReport, Source};
 use super::{batch, keep_busiest};
 use crate::Result;
-use crate::wireguard::{Config, Tunnel};
+use crate::endpoints::AUDIT_INTERVAL;
+use crate::wireguard::{Config, Filter};
 
-const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// How often the tunnel's peers are looked over. With the kernel's WireGuard, that runs a program.
+const PEER_SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Hub {
     reactor: Reactor,
     listener: TcpListener,
-    channel: UdpSocket,
     streams: Slab<Stream>,
     datagrams: Datagrams,
     sessions: HashMap<RouterId, Session>,
     gate: Gate,
     messages_malformed: u64,
-    installation: Installation,
-    tunnel: Box<dyn Tunnel>,
+    tunnel: Tunnel,
     setup: HubSetup,
     most_flows: usize,
     has_ipv6: bool,
     buffer: Vec<u8>,
     outgoing: Vec<u8>,
     swept: Instant,
+    peers_swept: Instant,
+    /// Why the last sweep could not put things right.
+    failure: Option<String>,
 }
 
 /// The destination guard, and the counters that it adds to.
@@ -58,35 +62,19 @@ struct Gate {
 impl Gate {
     fn permits(&mut self, destination: IpAddr) -> bool {
         // Whatever the config allows, the tunnels' own addresses would lead to other routers.
-        let permitted = !tunnel_addresses().contains(&destination) && self.guard.permits(destination);
+        let permitted = !TUNNEL_ADDRESSES.contains(&destination) && self.guard.permits(destination);
         self.counters.flows_refused_by_guard += u64::from(!permitted);
         permitted
     }
 }
 
-fn tunnel_addresses() -> IpNet {
-    IpNet::new_assert(HUB_ADDRESS.into(), 64)
-}
-
-fn interface_name() -> String {
-    format!("{INTERFACE_PREFIX}hub")
-}
-
-fn raise(installation: &mut Installation) -> Result<()> {
-    let snapshot = installation.snapshot()?;
-    installation.raise(&snapshot, &interface_name(), USUAL_MTU, tunnel_addresses()).map(drop)
-}
-
-fn listen(reactor: &Reactor) -> io::Result<(TcpListener, UdpSocket)> {
+fn listen(reactor: &Reactor) -> io::Result<TcpListener> {
     let listener = relay::mptcp_socket(HUB_SERVICE)?;
     listener.set_reuse_address(true)?;
     listener.bind(&HUB_SERVICE.into())?;
     listener.listen(4096)?;
     reactor.watch(&listener, Source::Listener(0).into(), Interest::READABLE)?;
-    let channel = proxy::socket::bind_udp(HUB_SERVICE)?;
-    proxy::socket::enlarge_buffers(&channel, 4 << 20);
-    reactor.watch(&channel, Source::Channel(0).into(), Interest::READABLE)?;
-    Ok((listener.into(), channel))
+    Ok(listener.into())
 }
 
 /// The router and the slot that a packet came from, which WireGuard has vouched for.
@@ -97,21 +85,18 @@ fn sender(address: SocketAddr) -> Option<(RouterId, usize)> {
 
 impl Hub {
     pub fn new(reactor: Reactor, setup: HubSetup) -> Result<Self> {
-        let mut installation = Installation::begin(&setup.state_dir, End::Hub)?;
-        let tunnel = installation.create_tunnel(&interface_name())?;
-        raise(&mut installation)?;
-        let (listener, channel) = listen(&reactor).cannot(format!("listen on {HUB_SERVICE}, inside the tunnels"))?;
+        let mut tunnel = Tunnel::new(Installation::begin(&setup.state_dir, End::Hub)?);
+        tunnel.install(&reactor)?;
+        let listener = listen(&reactor).cannot(format!("listen on {HUB_SERVICE}, inside the tunnels"))?;
         let _ = proxy::socket::raise_descriptor_limit();
         Ok(Self {
             reactor,
             listener,
-            channel,
             streams: Slab::new(),
             datagrams: Datagrams::default(),
             sessions: HashMap::new(),
             gate: Gate::default(),
             messages_malformed: 0,
-            installation,
             tunnel,
             setup,
             most_flows: 0,
@@ -119,6 +104,8 @@ impl Hub {
             buffer: vec![0; CHUNK],
             outgoing: Vec::new(),
             swept: Instant::now(),
+            peers_swept: Instant::now(),
+            failure: None,
         })
     }
 
@@ -138,12 +125,29 @@ impl Hub {
         }
     }
 
-    fn drop_flows(&mut self, router: RouterId) {
-        self.streams.retain(|_, stream| stream.router != router);
+    /// Ends the flows that a router has forgotten. What they brought is still delivered.
+    fn abandon_flows(&mut self, router: RouterId) {
+        self.streams.retain(|_, stream| stream.router != router || stream.abandon());
         self.datagrams.retain(|flow| flow.router != router);
         if let Some(session) = self.sessions.get_mut(&router) {
-            session.flows = 0;
+            session.flows = self.streams.iter().filter(|(_, stream)| stream.router == router).count();
         }
+    }
+
+    fn count_transfers(&mut self, now: Instant) {
+        let transfers = self.tunnel.interface.take_transfers();
+        self.gate.counters.datagrams_dropped += transfers.values().map(|transfer| transfer.failed_sends).sum::<u64>();
+        self.sessions.values_mut().for_each(|session| session.count(now, &transfers));
+    }
+
+    fn audit(&mut self, now: Instant) -> Result<()> {
+        if now - self.peers_swept >= PEER_SWEEP_INTERVAL {
+            self.peers_swept = now;
+            self.count_transfers(now);
+            let silent = self.sessions.values_mut().flat_map(|session| session.take_silent_peers(now)).collect();
+            self.tunnel.interface.forget(&silent)?;
+        }
+        self.tunnel.installation.set_limits()
     }
 
     fn accept(&mut self) -> io::Result<()> {
@@ -169,19 +173,20 @@ impl Hub {
 
     fn send(&mut self, message: &Message, to: Option<SocketAddr>) {
         message.encode(&mut self.outgoing);
-        let sent = to.is_some_and(|to| self.channel.send_to(&self.outgoing, to).is_ok());
+        let sent =
+            to.is_some_and(|to| self.tunnel.channel().and_then(|channel| channel.send_to(&self.outgoing, to)).is_ok());
         self.gate.counters.datagrams_dropped += u64::from(!sent);
     }
 
     fn take_message(&mut self, buffer: &mut [u8]) -> io::Result<()> {
-        let (length, from) = self.channel.recv_from(buffer)?;
+        let (length, from) = self.tunnel.channel()?.recv_from(buffer)?;
         let Some((router, slot)) = sender(from) else { return Ok(()) };
         let Some(session) = self.sessions.get_mut(&router) else { return Ok(()) };
         match Message::decode(&buffer[..length]) {
             Some(Message::Probe(probe)) => {
                 let (restarted, life) = (session.note_probe(slot, from, &probe), session.life);
                 if restarted {
-                    self.drop_flows(router);
+                    self.abandon_flows(router);
                 }
                 self.send(&Message::Answer { stamp: probe.stamp, life, has_ipv6: self.has_ipv6 }, Some(from));
             }
@@ -232,14 +237,16 @@ impl Role for Hub {
             wanted.insert(RouterId::of(&key), session.peers.clone());
         }
         for revoked in Vec::from_iter(self.sessions.keys().copied().filter(|router| !wanted.contains_key(router))) {
-            self.drop_flows(revoked);
+            self.streams.retain(|_, stream| stream.router != revoked);
+            self.datagrams.retain(|flow| flow.router != revoked);
             self.sessions.remove(&revoked);
         }
         (self.gate.guard, self.most_flows) = (settings.guard, settings.most_flows);
         let peers = wanted.into_values().flatten().collect();
-        self.tunnel.configure(&Config {
+        self.tunnel.interface.configure(Config {
             private_key: self.setup.key,
             listen: Some(self.setup.listen),
+            filter: Some(Filter { address: HUB_ADDRESS, port: Some(HUB_SERVICE.port()) }),
             peers,
             ..Config::default()
         })
@@ -259,10 +266,14 @@ impl Role for Hub {
     }
 
     fn tick(&mut self, now: Instant) {
-        if now - self.swept < SWEEP_INTERVAL {
+        for key in Vec::from_iter(self.streams.iter().filter(|(_, stream)| stream.is_closing()).map(|(key, _)| key)) {
+            while self.ready(Source::Stream(key).into()) {}
+        }
+        if now - self.swept < AUDIT_INTERVAL {
             return;
         }
         self.swept = now;
+        self.failure = self.audit(now).err().map(|error| error.to_string());
         // No new event comes for callers that waited while descriptors ran out.
         batch(|| self.accept());
         self.has_ipv6 = outbound::has_ipv6();
@@ -274,7 +285,7 @@ impl Role for Hub {
             }
             gone.extend(session.gives_up().then_some(*router));
         }
-        gone.into_iter().for_each(|router| self.drop_flows(router));
+        gone.into_iter().for_each(|router| self.abandon_flows(router));
 
         let mut ended = Vec::new();
         let mut keeps = |router, expired: bool| {
@@ -288,17 +299,15 @@ impl Role for Hub {
     }
 
     fn repair(&mut self, firewall_changed: bool) -> Result<()> {
-        if firewall_changed {
-            self.installation.restore_firewall()?;
-        }
-        raise(&mut self.installation)
+        let guarded = self.tunnel.installation.restore_firewall(firewall_changed);
+        self.tunnel.install(&self.reactor).and(guarded)
     }
 
     fn report(&mut self, busiest: usize) -> Report {
-        let transfers = self.tunnel.transfers();
+        self.count_transfers(Instant::now());
         let mut sessions: HashMap<RouterId, SessionReport> = HashMap::new();
         for (router, session) in &self.sessions {
-            let links = session.link_reports(&transfers);
+            let links = session.link_reports();
             if !links.is_empty() {
                 sessions.insert(
                     *router,
@@ -321,7 +330,7 @@ impl Role for Hub {
             sessions: sessions.into_values().collect(),
             counters: self.gate.counters,
             messages_malformed: self.messages_malformed,
-            problems: full.chain(denied).collect(),
+            problems: full.chain(denied).chain(self.failure.clone().map(|why| ("not-applied", why))).collect(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use proxy::socket::{is_connected, unless_blocked};
+use proxy::socket::unless_blocked;
 
 use super::Gate;
 use crate::engine::identity::RouterId;
@@ -25,7 +25,7 @@ pub(super) struct Stream {
 enum State {
     Reading { inner: Leg, opening: Vec<u8>, since: Instant },
     Connecting { inner: Leg, outer: Leg, destination: SocketAddr },
-    Open { relay: Relay, destination: SocketAddr },
+    Open { relay: Box<Relay>, destination: SocketAddr },
 }
 
 impl Stream {
@@ -54,11 +54,11 @@ impl Stream {
                 }
             }
             State::Connecting { inner, outer, destination } => {
-                inner.stream.take_error()?.map_or(Ok(()), Err)?;
-                if is_connected(&outer.stream)? {
+                inner.check()?;
+                if outer.has_connected()? {
                     let answer = if extra_subflows(&outer.stream).is_some() { CONNECTED_BY_MPTCP } else { CONNECTED };
                     (
-                        State::Open { relay: Relay::new(outer, inner, Peer::Router(answer)), destination },
+                        State::Open { relay: Relay::new(outer, inner, Peer::Router(answer)).into(), destination },
                         Progress::Unfinished,
                     )
                 } else {
@@ -66,12 +66,23 @@ impl Stream {
                 }
             }
             State::Open { mut relay, destination } => {
-                let progress = relay.pump(scratch)?;
+                let progress = relay.pump(scratch);
                 (State::Open { relay, destination }, progress)
             }
         };
         self.state = Some(state);
         Ok(progress)
+    }
+
+    /// For a router that has forgotten it. Returns whether it may still have data to deliver.
+    pub fn abandon(&mut self) -> bool {
+        let Some(State::Open { relay, .. }) = &mut self.state else { return false };
+        relay.abandon();
+        true
+    }
+
+    pub fn is_closing(&self) -> bool {
+        matches!(&self.state, Some(State::Open { relay, .. }) if relay.is_closing())
     }
 
     pub fn is_overdue(&self, now: Instant) -> bool {

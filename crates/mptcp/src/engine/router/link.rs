@@ -7,22 +7,21 @@ use std::time::{Duration, Instant};
 use mio::Interest;
 use socket2::SockRef;
 
+use super::selection::{Candidate, Delay, DelayMeter};
 use crate::engine::identity::{HUB_ADDRESS, HUB_SERVICE};
 use crate::engine::installation::{INTERFACE_PREFIX, LEAST_MTU, USUAL_MTU};
 use crate::engine::{LinkReport, LinkSettings, Reactor, Source};
-use crate::wireguard::{self, Config, Key, Peer, Tunnel};
+use crate::wireguard::{self, Config, Filter, Interface, Key, Peer, Transfer};
 
 const BUSY_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const IDLE_PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// A link is dead when probes have gone unanswered for this long, and for three round trips more.
 const GRACE: Duration = Duration::from_secs(1);
-/// How often a dead link shakes hands again. Every third time, it also takes a fresh port and the hub's next address.
+/// How often a dead link shakes hands again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// After this many, it takes a fresh port and the hub's next address. One lost packet is no reason to move on.
+const RETRIES_AT_AN_ADDRESS: u64 = 2;
 const CHANNEL_BUFFER: usize = 2 << 20;
-
-pub(super) fn interface_name(slot: usize) -> String {
-    format!("{INTERFACE_PREFIX}wg{slot}")
-}
 
 pub(super) struct Link {
     pub settings: LinkSettings,
@@ -32,8 +31,14 @@ pub(super) struct Link {
     pub live: bool,
     pub rtt: Option<Duration>,
     pub channel: Option<UdpSocket>,
-    tunnel: Box<dyn Tunnel>,
-    configured: Option<Config>,
+    pub tunnel: Interface,
+    meter: DelayMeter,
+    transfer: Transfer,
+    /// The hub's address that is being tried, and the one at which it last answered.
+    target: Option<SocketAddr>,
+    answered_at: Option<SocketAddr>,
+    /// Counts the fresh ports taken.
+    port_changes: u64,
     error: Option<String>,
     retries: u64,
     retried: Instant,
@@ -44,7 +49,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(settings: LinkSettings, address: Ipv6Addr, tunnel: Box<dyn Tunnel>) -> Self {
+    pub fn new(settings: LinkSettings, address: Ipv6Addr, slot: usize) -> Self {
         Self {
             settings,
             present: true,
@@ -52,14 +57,39 @@ impl Link {
             live: false,
             rtt: None,
             channel: None,
-            tunnel,
-            configured: None,
+            tunnel: Interface::new(format!("{INTERFACE_PREFIX}wg{slot}")),
+            meter: DelayMeter::default(),
+            transfer: Transfer::default(),
+            target: None,
+            answered_at: None,
+            port_changes: 0,
             error: None,
             retries: 0,
             retried: Instant::now(),
             probed: None,
             answered: None,
             waiting_since: None,
+        }
+    }
+
+    pub fn set(&mut self, settings: LinkSettings) {
+        if settings.name != self.settings.name {
+            self.tunnel.take_transfers();
+            self.transfer = Transfer::default();
+        }
+        if (&settings.name, settings.generation) != (&self.settings.name, self.settings.generation) {
+            self.meter = DelayMeter::default();
+        }
+        (self.settings, self.present) = (settings, true);
+    }
+
+    pub fn candidate(&self) -> Candidate {
+        Candidate {
+            usable: self.is_usable(),
+            live: self.live,
+            backup_cost: self.settings.backup.then_some(self.settings.cost),
+            delay: self.meter.delay,
+            rtt: self.rtt.unwrap_or_default(),
         }
     }
 
@@ -74,22 +104,34 @@ impl Link {
 
     /// Points the tunnel at the hub. A failure is kept for the report, and tried again at the next retry.
     pub fn configure(&mut self, private_key: Key, hub: Key) {
-        let addresses = &self.settings.hub_addresses;
-        let round = self.retries / 3;
-        let endpoint = self.is_usable().then(|| addresses[round as usize % addresses.len()]);
+        // The link stays where it is, however the list around that address changes.
+        if self.target.is_none_or(|target| !self.settings.hub_addresses.contains(&target)) {
+            self.move_on();
+        }
+        let endpoint = self.target.filter(|_| self.is_usable());
         let config = Config {
             private_key,
             listen: None,
             device: self.settings.device.clone().filter(|_| self.present),
             mark: self.settings.mark,
-            generation: self.settings.generation.wrapping_add(round << 32),
+            generation: self.settings.generation.wrapping_add(self.port_changes << 32),
+            filter: Some(Filter { address: self.address, port: None }),
             // With no peer, an unusable link sends nothing at all.
             peers: Vec::from_iter(endpoint.map(|_| Peer { public_key: hub, address: HUB_ADDRESS, endpoint })),
         };
-        if self.configured.as_ref() != Some(&config) {
-            self.error = self.tunnel.configure(&config).err().map(|error| error.to_string());
-            self.configured = self.error.is_none().then_some(config);
+        if self.error.is_some() || !self.tunnel.has_config(&config) {
+            self.error = self.tunnel.configure(config).err().map(|error| error.to_string());
             self.probed = None;
+        }
+    }
+
+    /// Takes the hub's next address, and a fresh port, so that no late answer is credited to that address.
+    fn move_on(&mut self) {
+        let addresses = &self.settings.hub_addresses;
+        let mut later = addresses.iter().skip_while(|address| Some(**address) != self.target).skip(1);
+        if let Some(next) = later.next().or(addresses.first()) {
+            (self.target, self.retries, self.retried) = (Some(*next), 0, Instant::now());
+            self.port_changes += 1;
         }
     }
 
@@ -138,6 +180,11 @@ impl Link {
         self.rtt =
             Some(self.rtt.filter(|rtt| self.live && sample * 2 > *rtt).map_or(sample, |rtt| (rtt * 3 + sample) / 4));
         (self.answered, self.waiting_since) = (Some(now), None);
+        (self.answered_at, self.retries) = (self.target, 0);
+        // An answer that ends an outage measures the outage.
+        if self.live {
+            self.meter.note(now, sample);
+        }
     }
 
     /// Updates `live`, and returns whether it changed.
@@ -155,30 +202,37 @@ impl Link {
         std::mem::replace(&mut self.live, live) != live
     }
 
-    /// Whether a dead link is due another try, which the caller follows with [`Self::configure`] and [`Self::renew`].
+    /// Whether a dead link is due another try, which the caller follows with [`Self::configure`] and a handshake.
     pub fn takes_retry(&mut self, now: Instant) -> bool {
         let due = !self.live && self.is_usable() && now - self.retried >= RETRY_INTERVAL;
         if due {
             self.retried = now;
             self.retries += 1;
+            if self.retries >= RETRIES_AT_AN_ADDRESS {
+                self.move_on();
+            }
         }
         due
     }
 
-    pub fn renew(&mut self) {
-        self.tunnel.renew();
+    pub fn take_failed_sends(&mut self) -> u64 {
+        std::mem::take(&mut self.transfer.failed_sends)
     }
 
-    pub fn report(&mut self) -> LinkReport {
+    pub fn report(&mut self, serving: bool) -> LinkReport {
+        self.tunnel.take_transfers().into_values().for_each(|transfer| self.transfer.add(transfer));
         LinkReport {
             name: self.settings.name.clone(),
             live: self.live,
+            delayed: self.meter.delay != Delay::Usual,
+            standby: self.settings.backup && !serving,
             backup: self.settings.backup,
+            cost: self.settings.cost,
             enabled: self.settings.enabled,
             silent_for: self.answered.map(|at| at.elapsed()),
             rtt: self.rtt,
             mtu: self.mtu() as u16,
-            transfer: self.tunnel.transfers().into_values().next().unwrap_or_default(),
+            transfer: Transfer { endpoint: if self.live { self.answered_at } else { self.target }, ..self.transfer },
             error: self.error.clone(),
         }
     }

@@ -6,17 +6,16 @@ use std::time::{Duration, Instant};
 use host::Context;
 use host::path_manager::Endpoint;
 use host::routing::{Family, Policy, Route, Routing, Target};
+use zeroize::Zeroizing;
 
-use super::link::{Link, interface_name};
+use super::link::Link;
+use super::selection::Selection;
 use crate::Result;
 use crate::engine::identity::{HUB_ADDRESS, RouterId, link_keys};
-use crate::engine::installation::Installation;
+use crate::engine::installation::{FIRST_PRIORITY, FIRST_TABLE, Installation};
 use crate::engine::wire::{Message, Probe, Turns};
-use crate::engine::{LinkSettings, MAX_LINKS, Notice, Reactor};
+use crate::engine::{LinkReport, LinkSettings, MAX_LINKS, Notice, Reactor};
 use crate::wireguard::{self, Key};
-
-const FIRST_TABLE: u32 = 44400;
-const FIRST_PRIORITY: u32 = 880;
 
 pub(super) struct Links {
     // First, so that the interfaces are removed while the tunnels still hold them.
@@ -26,10 +25,12 @@ pub(super) struct Links {
     /// The names of those for which there is no slot.
     pub left_out: Vec<String>,
     pub hub: Option<Key>,
-    key: Key,
-    link_keys: [Key; MAX_LINKS],
+    key: Zeroizing<Key>,
+    link_keys: Zeroizing<[Key; MAX_LINKS]>,
     /// Whether the links' own addresses are endpoints too, for connections that pass the hub by.
     direct: bool,
+    selection: Selection,
+    endpoints: Vec<Endpoint>,
     turns: Turns,
     life: u64,
     origin: Instant,
@@ -43,9 +44,11 @@ impl Links {
             all: Vec::new(),
             left_out: Vec::new(),
             hub: None,
-            key,
+            key: Zeroizing::new(key),
             link_keys: Default::default(),
             direct,
+            selection: Selection::default(),
+            endpoints: Vec::new(),
             turns: Turns::default(),
             life: rand::random(),
             origin: Instant::now(),
@@ -53,10 +56,10 @@ impl Links {
         }
     }
 
-    pub fn set(&mut self, hub: Key, wanted: Vec<LinkSettings>) -> Result<()> {
+    pub fn set(&mut self, hub: Key, wanted: Vec<LinkSettings>) {
         let hub_changed = self.hub.replace(hub) != Some(hub);
         if hub_changed {
-            self.link_keys = link_keys(self.key, hub);
+            self.link_keys = link_keys(*self.key, hub);
         }
         for link in &mut self.all {
             link.present = wanted.iter().any(|settings| settings.name == link.settings.name);
@@ -70,17 +73,15 @@ impl Links {
             let spare = self.all.iter().position(|link| !link.present).filter(|_| self.all.len() == MAX_LINKS);
             let next = self.all.len();
             match own.or(spare) {
-                Some(slot) => (self.all[slot].settings, self.all[slot].present) = (settings, true),
+                Some(slot) => self.all[slot].set(settings),
                 None if next == MAX_LINKS => self.left_out.push(settings.name),
                 None => {
-                    let tunnel = self.installation.create_tunnel(&interface_name(next))?;
-                    let address = RouterId::of(&wireguard::public_key(self.key)).address(next);
-                    self.all.push(Link::new(settings, address, tunnel));
+                    let address = RouterId::of(&wireguard::public_key(*self.key)).address(next);
+                    self.all.push(Link::new(settings, address, next));
                 }
             }
         }
         (0..self.all.len()).for_each(|slot| self.configure(slot));
-        Ok(())
     }
 
     fn configure(&mut self, slot: usize) {
@@ -91,18 +92,19 @@ impl Links {
 
     /// Brings the machine into line with the links.
     pub fn install(&mut self, reactor: &Reactor) -> Result<()> {
-        let snapshot = self.installation.snapshot()?;
+        let mut snapshot = self.installation.snapshot()?;
         let (mut routing, mut endpoints) = (Routing::default(), Vec::new());
-        for (slot, link) in self.all.iter().enumerate() {
+        for (slot, link) in self.all.iter_mut().enumerate() {
             let (address, table) = (IpAddr::from(link.address), FIRST_TABLE + slot as u32);
-            let interface = self.installation.raise(&snapshot, &interface_name(slot), link.mtu(), address.into())?;
+            let mtu = link.mtu();
+            let interface = self.installation.raise(&mut snapshot, &mut link.tunnel, mtu, address.into())?;
             routing.routes.push(Route::through(table, IpAddr::from(HUB_ADDRESS).into(), interface));
             let policy = Policy::new(Family::V6, FIRST_PRIORITY + slot as u32, Target::Table(table));
             routing.policies.push(Policy { source: Some(address.into()), ..policy });
-            if !link.live {
+            if self.selection.joined >> slot & 1 == 0 {
                 continue;
             }
-            let flags = Endpoint::SUBFLOW | if link.settings.backup { Endpoint::BACKUP } else { 0 };
+            let flags = Endpoint::SUBFLOW;
             endpoints.push(Endpoint { address, interface, flags });
             // Being IPv4, these are no use to connections inside the tunnels, nor the tunnels' to direct ones.
             let device = Vec::from_iter(link.settings.device.clone().filter(|_| self.direct));
@@ -111,22 +113,36 @@ impl Links {
                 endpoints.extend(fresh.map(|v4| Endpoint { address: v4.address, interface: outer.index, flags }));
             }
         }
-        self.installation.route(&routing)?;
+        self.installation.route(routing)?;
         for (slot, link) in self.all.iter_mut().enumerate() {
-            link.open_channel(reactor, slot).cannot(format!("open a socket on {}", interface_name(slot)))?;
+            link.open_channel(reactor, slot).cannot(format!("open a socket on {}", link.tunnel.name))?;
         }
-        self.installation.set_endpoints(&endpoints)
+        self.endpoints = endpoints;
+        self.set_path_manager()
     }
 
-    pub fn restore_firewall(&mut self) -> Result<()> {
-        self.installation.restore_firewall()
+    /// Also puts back what another program has flushed.
+    pub fn set_path_manager(&mut self) -> Result<()> {
+        self.installation.set_limits()?;
+        self.installation.set_endpoints(&self.endpoints)
+    }
+
+    pub fn serves(&self, slot: usize) -> bool {
+        self.selection.serving >> slot & 1 != 0
+    }
+
+    pub fn reports(&mut self) -> Vec<LinkReport> {
+        let present = self.all.iter_mut().enumerate().filter(|(_, link)| link.present);
+        present.map(|(slot, link)| link.report(self.selection.serving >> slot & 1 != 0)).collect()
+    }
+
+    pub fn restore_firewall(&mut self, changed: bool) -> Result<()> {
+        self.installation.restore_firewall(changed)
     }
 
     /// The slots that new connections may start on, the best first.
     pub fn ranked(&self) -> Vec<usize> {
-        let has_primary = self.all.iter().any(|link| link.live && !link.settings.backup);
-        let serves = |link: &Link| link.live && !(link.settings.backup && has_primary);
-        let mut slots: Vec<usize> = (0..self.all.len()).filter(|slot| serves(&self.all[*slot])).collect();
+        let mut slots: Vec<usize> = (0..self.all.len()).filter(|slot| self.serves(*slot)).collect();
         slots.sort_by_key(|slot| self.all[*slot].rtt);
         slots
     }
@@ -143,28 +159,31 @@ impl Links {
         }
     }
 
-    /// Decides afresh which links work, and returns whether that has changed.
+    /// Decides afresh which links work and which are used, and returns whether the endpoints must change.
     pub fn judge(&mut self, reactor: &Reactor, now: Instant) -> bool {
-        let mut changed = false;
         for link in &mut self.all {
             if link.judge(now) {
                 (reactor.notify)(Notice::Link { name: link.settings.name.clone(), live: link.live });
-                changed = true;
             }
         }
-        let slots = self.ranked().into_iter().fold(0, |slots, slot| slots | 1 << slot);
+        let joined = self.selection.joined;
+        let rejoin = self.selection.update(now, &Vec::from_iter(self.all.iter().map(Link::candidate)));
+        if rejoin && let Err(error) = self.installation.remove_endpoints(&self.endpoints) {
+            tracing::warn!("{error}");
+        }
+        let slots = self.selection.serving;
         if std::mem::replace(&mut self.turns.slots, slots) != slots {
             // The probes tell the hub whose turn it is.
             self.all.iter_mut().for_each(Link::probe_soon);
         }
-        changed
+        rejoin || self.selection.joined != joined
     }
 
     pub fn probe(&mut self, now: Instant, busy: bool) {
         for slot in 0..self.all.len() {
             if self.all[slot].takes_retry(now) {
                 self.configure(slot);
-                self.all[slot].renew();
+                self.all[slot].tunnel.renew();
             }
             let link = &mut self.all[slot];
             if link.takes_probe(now, busy && (self.turns.slots >> slot & 1 != 0)) {

@@ -4,9 +4,11 @@ mod datagrams;
 mod direct;
 mod link;
 mod links;
+mod selection;
 mod streams;
 
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use host::{Context, TPROXY_PORT, mark};
@@ -24,6 +26,7 @@ use super::wire::Message;
 use super::{Counters, MAX_LINKS, Notice, Reactor, Report, Role, RouterSettings, RouterSetup, SessionReport, Source};
 use super::{batch, keep_busiest};
 use crate::Result;
+use crate::endpoints::AUDIT_INTERVAL;
 
 /// How long a problem stays in the report after it was last seen.
 const PROBLEM_LIFE: Duration = Duration::from_secs(60);
@@ -52,6 +55,7 @@ pub(super) struct Router {
     limited: Option<Instant>,
     sent_datagram: Option<Instant>,
     swept: Instant,
+    audited: Instant,
 }
 
 impl Router {
@@ -85,6 +89,7 @@ impl Router {
             limited: None,
             sent_datagram: None,
             swept: Instant::now(),
+            audited: Instant::now(),
         })
     }
 
@@ -166,7 +171,7 @@ impl Router {
         if self.links.judge(&self.reactor, now) {
             let _ = self.install();
         }
-        let reachable = self.links.all.iter().any(|link| link.live);
+        let reachable = (0..self.links.all.len()).any(|slot| self.links.serves(slot));
         if std::mem::replace(&mut self.reachable, reachable) != reachable {
             (self.reactor.notify)(Notice::HubReachable(reachable));
         }
@@ -203,7 +208,8 @@ impl Role for Router {
     type Settings = RouterSettings;
 
     fn apply(&mut self, settings: RouterSettings) -> Result<()> {
-        if let (None, Some(tun)) = (&self.datagrams.tun.device, settings.tun) {
+        let current = self.datagrams.tun.device.as_ref();
+        if let Some(tun) = settings.tun.filter(|tun| current.is_none_or(|current| !Arc::ptr_eq(current, tun))) {
             self.reactor.watch(&tun, Source::Tun.into(), Interest::READABLE).cannot("watch the TUN device")?;
             self.datagrams.tun.device = Some(tun);
         }
@@ -211,7 +217,7 @@ impl Role for Router {
             self.streams.forget_hub();
             (self.hub_life, self.hub_has_ipv6) = (None, None);
         }
-        self.links.set(settings.hub, settings.links)?;
+        self.links.set(settings.hub, settings.links);
         self.judge(Instant::now());
         self.install()
     }
@@ -233,6 +239,12 @@ impl Role for Router {
         self.judge(now);
         self.links.probe(now, self.streams.len() > 0 || self.sent_datagram.is_some_and(|at| now - at < BUSY_SPELL));
         self.streams.tick(&self.reactor, &self.links, now);
+        if now - self.audited >= AUDIT_INTERVAL {
+            self.audited = now;
+            if let Err(error) = self.links.set_path_manager() {
+                self.failure = Some(error.to_string());
+            }
+        }
         if now - self.swept >= SWEEP_INTERVAL {
             self.swept = now;
             // No new event comes for callers that waited while descriptors ran out.
@@ -247,16 +259,15 @@ impl Role for Router {
     }
 
     fn repair(&mut self, firewall_changed: bool) -> Result<()> {
-        if firewall_changed {
-            self.links.restore_firewall()?;
-        }
-        self.install()
+        let guarded = self.links.restore_firewall(firewall_changed);
+        self.install().and(guarded)
     }
 
     fn report(&mut self, busiest: usize) -> Report {
         let mut session =
             SessionReport { flows: self.streams.len() + self.datagrams.len(), ..SessionReport::default() };
-        session.links = self.links.all.iter_mut().filter(|link| link.present).map(link::Link::report).collect();
+        session.links = self.links.reports();
+        self.counters.datagrams_dropped += self.links.all.iter_mut().map(link::Link::take_failed_sends).sum::<u64>();
         if busiest > 0 {
             session.busiest = self.streams.reports();
             keep_busiest(&mut session.busiest, busiest);

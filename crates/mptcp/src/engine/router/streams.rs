@@ -32,7 +32,7 @@ struct Stream {
 
 enum State {
     Opening { client: Leg, attempt: Option<(Leg, Instant)>, attempts: usize },
-    Open { relay: Relay, inspected: bool },
+    Open { relay: Box<Relay>, inspected: bool },
 }
 
 pub(super) struct Streams {
@@ -59,9 +59,13 @@ impl Streams {
         self.table.len()
     }
 
-    /// Resets the connections that the hub carried.
+    /// Resets the connections that the hub carried, once their clients have what had arrived.
     pub fn forget_hub(&mut self) {
-        self.table.retain(|_, stream| stream.way == Way::Direct || matches!(stream.state, State::Opening { .. }));
+        for (_, stream) in self.table.iter_mut().filter(|(_, stream)| stream.way != Way::Direct) {
+            if let State::Open { relay, .. } = &mut stream.state {
+                relay.abandon();
+            }
+        }
     }
 
     pub fn clear(&mut self) {
@@ -96,7 +100,11 @@ impl Streams {
             let connect = |from: Option<SocketAddr>, to| {
                 let socket = relay::mptcp_socket(to)?;
                 socket.set_mark(host::mark::DIRECT)?;
-                from.map_or(Ok(()), |from| socket.bind(&from.into()))?;
+                match from {
+                    Some(from) => socket.bind(&from.into())?,
+                    // The main routing table might choose a backup link.
+                    None => socket.bind_device(link.settings.device.as_deref().map(str::as_bytes))?,
+                }
                 proxy::socket::start_connect(&socket, to)?;
                 reactor.watch_stream(&socket, Source::Stream(key).into()).map(|()| Leg::new(socket))
             };
@@ -124,9 +132,9 @@ impl Streams {
     fn advance(&mut self, key: usize) -> io::Result<Progress> {
         let Some(stream) = self.table.get_mut(key) else { return Ok(Progress::Waiting) };
         if let State::Opening { client, attempt, .. } = &mut stream.state {
-            client.stream.take_error()?.map_or(Ok(()), Err)?;
+            client.check()?;
             let Some((leg, _)) = attempt else { return Ok(Progress::Waiting) };
-            match proxy::socket::is_connected(&leg.stream) {
+            match leg.has_connected() {
                 Ok(false) => return Ok(Progress::Waiting),
                 Ok(true) if extra_subflows(&leg.stream).is_some() => {}
                 Ok(true) if stream.way != Way::Direct => {
@@ -150,18 +158,23 @@ impl Streams {
         if let Some(answer) = relay.answer.take().filter(|_| *way == Way::HubAsking) {
             self.destinations.learn(seen.destination, answer == CONNECTED_BY_MPTCP);
         }
-        progress
+        Ok(progress)
     }
 
     pub fn tick(&mut self, reactor: &Reactor, links: &Links, now: Instant) {
-        let live = || links.all.iter().filter(|link| link.live);
-        let time_to_join = JOIN_GRACE + 6 * live().filter_map(|link| link.rtt).max().unwrap_or_default();
-        let has_other_links = live().count() > 1;
-        let mut retries = Vec::new();
+        let serving = links.ranked();
+        let time_to_join =
+            JOIN_GRACE + 6 * serving.iter().filter_map(|slot| links.all[*slot].rtt).max().unwrap_or_default();
+        let has_other_links = serving.len() > 1;
+        let (mut retries, mut closing) = (Vec::new(), Vec::new());
         self.table.retain(|key, stream| match &mut stream.state {
             State::Opening { attempt, .. } => {
                 retries.extend(attempt.as_ref().is_none_or(|(_, deadline)| now >= *deadline).then_some(key));
                 now - stream.since < OPENING_PATIENCE
+            }
+            State::Open { relay, .. } if relay.is_closing() => {
+                closing.push(key);
+                true
             }
             State::Open { relay, inspected } if !*inspected && now - stream.since >= time_to_join => {
                 *inspected = true;
@@ -179,6 +192,9 @@ impl Streams {
             }
             State::Open { .. } => true,
         });
+        for key in closing {
+            while self.ready(key) {}
+        }
         for key in retries {
             if self.table.contains(key) {
                 self.attempt(reactor, links, key);
@@ -201,6 +217,6 @@ impl Stream {
         let opening = Opening { destination: self.seen.destination, try_mptcp: self.way == Way::HubAsking };
         let relay =
             Relay::new(client, leg, if self.way == Way::Direct { Peer::Server } else { Peer::Hub(opening.encode()) });
-        Self { since: Instant::now(), state: State::Open { relay, inspected: false }, ..self }
+        Self { since: Instant::now(), state: State::Open { relay: relay.into(), inspected: false }, ..self }
     }
 }

@@ -1,0 +1,74 @@
+//! The hub's WireGuard interface, with its routes and the socket for the messages inside it.
+
+use std::io;
+use std::net::{IpAddr, UdpSocket};
+
+use host::Context;
+use host::routing::{Family, Kind, Policy, Route, Routing, Target};
+use mio::Interest;
+use socket2::SockRef;
+
+use crate::Result;
+use crate::engine::identity::{HUB_ADDRESS, HUB_SERVICE, TUNNEL_ADDRESSES};
+use crate::engine::installation::{FIRST_PRIORITY, FIRST_TABLE, INTERFACE_PREFIX, Installation, USUAL_MTU};
+use crate::engine::{Reactor, Source};
+use crate::wireguard::Interface;
+
+/// Room for the datagrams of many routers while the data path is busy with streams.
+const CHANNEL_BUFFER: usize = 4 << 20;
+
+pub(super) struct Tunnel {
+    // First, so that the interface is removed while the tunnel still holds it.
+    pub installation: Installation,
+    pub interface: Interface,
+    /// With the index of the interface that it is bound to.
+    channel: Option<(UdpSocket, u32)>,
+}
+
+impl Tunnel {
+    pub fn new(installation: Installation) -> Self {
+        Self { installation, interface: Interface::new(format!("{INTERFACE_PREFIX}hub")), channel: None }
+    }
+
+    pub fn channel(&self) -> io::Result<&UdpSocket> {
+        self.channel.as_ref().map(|(socket, _)| socket).ok_or(io::ErrorKind::WouldBlock.into())
+    }
+
+    /// Makes whatever is missing.
+    pub fn install(&mut self, reactor: &Reactor) -> Result<()> {
+        let mut snapshot = self.installation.snapshot()?;
+        let index = self.installation.raise(&mut snapshot, &mut self.interface, USUAL_MTU, TUNNEL_ADDRESSES)?;
+        self.installation.route(routing(index))?;
+        self.channel.take_if(|(_, bound_to)| *bound_to != index);
+        if self.channel.is_none() {
+            let socket = self.open_channel(reactor).cannot(format!("listen on {HUB_SERVICE}, inside the tunnels"))?;
+            self.channel = Some((socket, index));
+        }
+        Ok(())
+    }
+
+    fn open_channel(&self, reactor: &Reactor) -> io::Result<UdpSocket> {
+        let socket = proxy::socket::bind_udp(HUB_SERVICE)?;
+        // A router is known by its address, which only the tunnel vouches for.
+        SockRef::from(&socket).bind_device(Some(self.interface.name.as_bytes()))?;
+        proxy::socket::enlarge_buffers(&socket, CHANNEL_BUFFER);
+        reactor.watch(&socket, Source::Channel(0).into(), Interest::READABLE)?;
+        Ok(socket)
+    }
+}
+
+/// The hub's own packets go into the tunnel, and a router's are never forwarded, even while the firewall is gone.
+fn routing(interface: u32) -> Routing {
+    let (own, routers) = (FIRST_TABLE, FIRST_TABLE + 1);
+    let from = |source, table| Policy {
+        source: Some(source),
+        ..Policy::new(Family::V6, FIRST_PRIORITY + table - FIRST_TABLE, Target::Table(table))
+    };
+    Routing {
+        routes: vec![
+            Route::through(own, TUNNEL_ADDRESSES.trunc(), interface),
+            Route::new(routers, Kind::Unreachable, Family::V6.everything()),
+        ],
+        policies: vec![from(IpAddr::from(HUB_ADDRESS).into(), own), from(TUNNEL_ADDRESSES.trunc(), routers)],
+    }
+}
