@@ -1,6 +1,6 @@
 //! Which links are in use now, by their health and tier, and how much buffering they call for.
 
-use smallvec::SmallVec;
+use std::iter::successors;
 
 use super::FlowTable;
 use crate::link::Link;
@@ -13,17 +13,46 @@ const FULL_SECONDS: f64 = 0.25;
 /// their capacity.
 const REVIEW_SECONDS: f64 = 2.0;
 const RELEASE_AT: f64 = 0.8;
-/// Added to the delay of a link that was called in, so that it takes only what the others cannot.
+/// Added to the delay of a link for each rank before its own, so that it takes only what those cannot.
 const CALLED_IN_HANDICAP: f64 = 0.03;
+/// Economy mode only asks whether a round trip is above this many seconds, so that noise does not reorder links.
+const DISTANT: f64 = 0.3;
 /// A link slower than this share of the others is not worth buffering for.
 const NEGLIGIBLE: f64 = 0.002;
+
+/// Links of a lower rank are used first, and links of one rank share the traffic.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    tier: Tier,
+    cost: u8,
+    /// In economy mode each link has a rank of its own: by whether it is thrifty, whether it is distant, and its id.
+    tie_break: Option<(bool, bool, LinkId)>,
+}
+
+impl Rank {
+    const LAST: Rank = Rank { tier: Tier::Backup, cost: u8::MAX, tie_break: Some((true, true, LinkId(u8::MAX))) };
+
+    fn of(link: &Link, mode: Mode) -> Rank {
+        let (settings, economy) = (&link.settings, mode == Mode::Economy);
+        Rank {
+            tier: settings.tier,
+            cost: if economy || settings.tier != Tier::Always { settings.cost } else { 0 },
+            tie_break: economy.then(|| (settings.thrifty, link.rtt.min() > DISTANT, link.id)),
+        }
+    }
+
+    /// Whether demand may call this rank in, when `first` is the lowest that works. It never calls in a backup link
+    /// beside a cheaper link.
+    fn may_join(self, first: Rank) -> bool {
+        self.tier != Tier::Backup || (self.tier, self.cost) == (first.tier, first.cost)
+    }
+}
 
 #[derive(Clone, Copy)]
 struct Member {
     id: LinkId,
-    rank: usize,
+    rank: Rank,
     state: LinkState,
-    tier: Tier,
     labels: u64,
 }
 
@@ -33,7 +62,7 @@ pub(super) struct Roster {
     /// Soonest arrival first.
     pub views: Vec<LinkView>,
     /// The last rank that demand has called in.
-    level: usize,
+    level: Rank,
     reviewed: (Time, u64),
     in_use: LinkSet,
     pub rate: f64,
@@ -46,32 +75,25 @@ pub(super) struct Roster {
 
 impl Roster {
     pub fn refresh(&mut self, now: Time, links: &mut [Link], options: &Options, limits: &Limits) {
-        let ranks = ranks(links, options.mode);
-        self.review_level(now, links, &ranks);
         self.members.clear();
         for link in links.iter().filter(|link| link.is_alive() && link.address.challenge().is_none()) {
-            let (tier, labels) = (link.settings.tier, link.settings.labels);
-            self.members.push(Member {
-                id: link.id,
-                rank: ranks[usize::from(link.id.0)],
-                state: link.state(),
-                tier,
-                labels,
-            });
+            let rank = Rank::of(link, options.mode);
+            self.members.push(Member { id: link.id, rank, state: link.state(), labels: link.settings.labels });
         }
+        self.review_level(now, links);
         let reach = self.reach(None);
         self.in_use = self.choose(None);
-        for (link, &rank) in links.iter_mut().zip(&ranks) {
-            let standby = rank > reach;
+        for link in links.iter_mut() {
+            let standby = Rank::of(link, options.mode) > reach;
             if std::mem::replace(&mut link.standby, standby) && !standby {
                 link.request_probe();
             }
         }
 
-        let first_rank = self.members.iter().map(|member| member.rank).min().unwrap_or(0);
         self.views.clear();
         self.views.extend(self.members.iter().map(|member| {
-            let handicap = if member.rank > first_rank { CALLED_IN_HANDICAP } else { 0.0 };
+            let below = |rank: &Rank| self.members.iter().map(|other| other.rank).filter(|other| other < rank).max();
+            let handicap = CALLED_IN_HANDICAP * successors(below(&member.rank), below).count() as f64;
             links[usize::from(member.id.0)].view(now, handicap)
         }));
         self.views.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
@@ -107,24 +129,33 @@ impl Roster {
         }
     }
 
-    fn review_level(&mut self, now: Time, links: &[Link], ranks: &[usize]) {
-        let ranked =
-            || links.iter().zip(ranks).filter(|(link, _)| link.is_healthy() && link.settings.tier != Tier::Backup);
+    /// Calls in the next rank when those in use are full, and lets go of the last ones when they are not needed.
+    fn review_level(&mut self, now: Time, links: &[Link]) {
+        let sound = || self.members.iter().filter(|member| member.state != LinkState::Lossy);
+        let first = sound().map(|member| member.rank).min().unwrap_or_default();
+        let ranked = || {
+            let callable = sound().filter(|member| member.rank.may_join(first));
+            callable.map(|member| (&links[usize::from(member.id.0)], member.rank))
+        };
+        if !self.level.may_join(first) {
+            self.level = Rank::default();
+        }
         let sent: u64 = links.iter().map(|link| link.counters.sent_bytes).sum();
         let full = |link: &Link| {
-            link.full_since.is_some_and(|since| now.seconds_since(since) > FULL_SECONDS + 2.0 * link.rtt.min())
+            let long_enough = |since| now.seconds_since(since) > FULL_SECONDS + 2.0 * link.rtt.min();
+            link.is_healthy() && link.full_since.is_some_and(long_enough) && link.report(now).capacity > 0
         };
-        let reach = ranked().map(|(_, &rank)| rank).min().unwrap_or(0).max(self.level);
-        let elapsed = now.seconds_since(self.reviewed.0);
-        if let Some(next) = ranked().map(|(_, &rank)| rank).filter(|&rank| rank > reach).min()
-            && ranked().filter(|&(_, &rank)| rank <= reach).all(|(link, _)| full(link) && link.report(now).capacity > 0)
+        let (reach, elapsed) = (first.max(self.level), now.seconds_since(self.reviewed.0));
+        if let Some(next) = ranked().map(|(_, rank)| rank).filter(|&rank| rank > reach).min()
+            && ranked().filter(|&(_, rank)| rank <= reach).all(|(link, _)| full(link))
         {
             (self.level, self.reviewed) = (next, (now, sent));
         } else if elapsed > REVIEW_SECONDS {
             let demand = sent.saturating_sub(self.reviewed.1) as f64 / elapsed;
-            let before = |level| ranked().filter(|&(_, &rank)| rank < level).map(|(link, _)| link.rate()).sum::<f64>();
-            while self.level > 0 && demand < RELEASE_AT * before(self.level) {
-                self.level -= 1;
+            let before = |level| ranked().filter(move |&(link, rank)| rank < level && link.is_healthy());
+            while demand < RELEASE_AT * before(self.level).map(|(link, _)| link.rate()).sum::<f64>() {
+                let previous = before(self.level).map(|(_, rank)| rank).max();
+                self.level = previous.filter(|&rank| rank > first).unwrap_or_default();
             }
             self.reviewed = (now, sent);
         }
@@ -137,10 +168,10 @@ impl Roster {
     }
 
     /// The last rank in use. A link that is merely suspect keeps the next rank waiting; a lossy one does not.
-    fn reach(&self, label: Option<u8>) -> usize {
+    fn reach(&self, label: Option<u8>) -> Rank {
         let sound =
             self.labelled(label).filter(|member| member.state != LinkState::Lossy).map(|member| member.rank).min();
-        sound.map_or(usize::MAX, |rank| rank.max(self.level))
+        sound.map_or(Rank::LAST, |rank| rank.max(self.level))
     }
 
     fn choose(&self, label: Option<u8>) -> LinkSet {
@@ -166,7 +197,8 @@ impl Roster {
     /// The links that may get copies of a flow's frames. Standby links do only if its rule names them.
     pub fn copy_targets(&self, policy: &Policy) -> LinkSet {
         let named = policy.links.is_some() && policy.replicate;
-        let suits = |member: &&Member| named || member.tier == Tier::Always && member.rank <= self.reach(policy.links);
+        let suits =
+            |member: &&Member| named || member.rank.tier == Tier::Always && member.rank <= self.reach(policy.links);
         self.labelled(policy.links)
             .filter(suits)
             .filter(|member| member.state != LinkState::Suspect)
@@ -177,17 +209,6 @@ impl Roster {
     pub fn best(&self) -> Option<&LinkView> {
         self.views.iter().find(|view| self.in_use.contains(view.id))
     }
-}
-
-/// Links of a lower rank are used first. In economy mode each link has a rank of its own.
-fn ranks(links: &[Link], mode: Mode) -> SmallVec<[usize; 16]> {
-    if mode != Mode::Economy {
-        return links.iter().map(|link| link.settings.tier as usize).collect();
-    }
-    // Round trips count only by their order of size, so that noise does not reshuffle the links.
-    let order =
-        |link: &Link| (link.settings.tier, link.settings.cost, link.settings.thrifty, link.rtt.min() > 0.3, link.id);
-    links.iter().map(|link| links.iter().filter(|other| other.present && order(other) < order(link)).count()).collect()
 }
 
 /// What a scheduler is shown.

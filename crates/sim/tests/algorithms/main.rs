@@ -1,6 +1,7 @@
 //! Schedulers, congestion controllers, rules and modes, in virtual time.
 
 mod congestion;
+mod costs;
 mod datagrams;
 mod modes;
 mod pairings;
