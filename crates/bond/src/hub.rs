@@ -5,9 +5,10 @@ use rand_chacha::ChaCha20Rng;
 use rustc_hash::FxHashMap;
 
 use crate::handshake::{ATTEMPT_SECONDS, Admission, Gate, Greeted, MAX_ATTEMPTS, Pending, SessionId};
+use crate::secret::wiping_stack;
 use crate::session::Role;
 use crate::wire::Header;
-use crate::{DropCounters, Dropped, HubConfig, Limits, MAX_LINKS, Options, Path, PublicKey, Session, Time};
+use crate::{DropCounters, Dropped, Entropy, HubConfig, Limits, MAX_LINKS, Options, Path, PublicKey, Session, Time};
 
 /// Answered handshakes kept for one router, beside those of the start of it that holds the session. For each start
 /// the hub keeps all that the router may still take up.
@@ -39,7 +40,9 @@ struct Peer {
 
 pub struct Hub {
     config: HubConfig,
+    /// For choices that need not be secret.
     rng: ChaCha20Rng,
+    entropy: Entropy,
     gate: Gate,
     peers: Vec<Option<Peer>>,
     by_key: FxHashMap<PublicKey, RouterId>,
@@ -50,11 +53,15 @@ pub struct Hub {
 
 impl Hub {
     pub fn new(config: HubConfig) -> Hub {
-        let mut rng = ChaCha20Rng::from_seed(config.seed);
+        Hub::with_entropy(config, Entropy::system())
+    }
+
+    pub fn with_entropy(config: HubConfig, entropy: Entropy) -> Hub {
         Hub {
-            gate: Gate::new(&config.key.gate(), rng.random()),
+            gate: Gate::new(&config.key.gate(), entropy.bytes()),
+            rng: ChaCha20Rng::from_seed(config.seed),
             config,
-            rng,
+            entropy,
             peers: Vec::new(),
             by_key: FxHashMap::default(),
             by_index: FxHashMap::default(),
@@ -155,8 +162,8 @@ impl Hub {
         let begins = peer.session.as_ref().is_none_or(|(id, _)| *id != pending.session);
         self.by_ephemeral.remove(&pending.ephemeral);
         let (id, session) = peer.session.get_or_insert_with(|| {
-            let rng = ChaCha20Rng::from_rng(&mut self.rng);
-            (pending.session, Box::new(Session::new(now, Role::Hub, Options::default(), pending.limits, rng)))
+            let (seed, entropy) = (self.rng.random(), self.entropy.clone());
+            (pending.session, Box::new(Session::new(now, Role::Hub, Options::default(), pending.limits, seed, entropy)))
         });
         *id = pending.session;
         if begins {
@@ -187,7 +194,7 @@ impl Hub {
         let reply = match self.gate.admit(now, path.remote, packet)? {
             Admission::Cookie(reply) => reply.to_vec(),
             Admission::Repeated(ephemeral) => self.repeat(&ephemeral).ok_or(Dropped::Replayed)?,
-            Admission::Fresh(ephemeral, message) => self.answer(now, ephemeral, message)?,
+            Admission::Fresh(ephemeral, message) => wiping_stack(|| self.answer(now, ephemeral, message))?,
         };
         // Every reply is shorter than any initiation, so a hub amplifies nothing.
         packet.get_mut(..reply.len()).ok_or(Dropped::Malformed)?.copy_from_slice(&reply);
@@ -202,7 +209,7 @@ impl Hub {
     }
 
     fn answer(&mut self, now: Time, ephemeral: [u8; 32], message: &[u8]) -> Result<Vec<u8>, Dropped> {
-        let greeted = Greeted::read(&self.config.key, &mut self.rng, message)?;
+        let greeted = Greeted::read(&self.config.key, &self.entropy, message)?;
         let router = *self.by_key.get(&greeted.router).ok_or(Dropped::Unauthenticated)?;
         if greeted.version().is_none() {
             return greeted.refuse();

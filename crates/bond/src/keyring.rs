@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 
+use crate::secret::Wiped;
 use crate::wire::Header;
 use crate::{Dropped, Time};
 
@@ -25,8 +26,8 @@ pub(crate) struct Keys {
     pub local_index: u32,
     remote_index: u32,
     cipher: Cipher,
-    sealing: LessSafeKey,
-    opening: LessSafeKey,
+    sealing: Wiped<LessSafeKey>,
+    opening: Wiped<LessSafeKey>,
     sealed: u64,
     opened: u64,
     born: Time,
@@ -57,8 +58,8 @@ impl Keys {
             local_index,
             remote_index,
             cipher,
-            sealing: key(&seal),
-            opening: key(&open),
+            sealing: Wiped::new(key(&seal)),
+            opening: Wiped::new(key(&open)),
             sealed: 0,
             opened: 0,
             born: now,

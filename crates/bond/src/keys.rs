@@ -3,8 +3,7 @@
 use std::fmt;
 
 use ring::hmac;
-use snow::params::DHChoice;
-use snow::resolvers::{CryptoResolver, DefaultResolver};
+use zeroize::Zeroize;
 
 /// An X25519 private key: any 32 random bytes.
 #[derive(Clone, PartialEq, Eq)]
@@ -19,7 +18,7 @@ pub struct GateKey(pub [u8; 32]);
 
 impl SecretKey {
     pub fn public(&self) -> PublicKey {
-        let mut curve = DefaultResolver.resolve_dh(&DHChoice::Curve25519).expect("Curve25519 is compiled in");
+        let mut curve = crate::handshake::curve();
         curve.set(&self.0);
         PublicKey(curve.pubkey().try_into().expect("X25519 keys have 32 bytes"))
     }
@@ -28,6 +27,18 @@ impl SecretKey {
     pub fn gate(&self) -> GateKey {
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &self.0), b"hawser gate key");
         GateKey(tag.as_ref().try_into().expect("SHA-256 gives 32 bytes"))
+    }
+}
+
+impl Drop for SecretKey {
+    fn drop(&mut self) {
+        self.0.zeroize();
+    }
+}
+
+impl Drop for GateKey {
+    fn drop(&mut self) {
+        self.0.zeroize();
     }
 }
 

@@ -1,6 +1,6 @@
 //! The bonding protocol, with no I/O. docs/protocol.md describes it on the wire.
 //!
-//! A driver owns a [`Router`] or a [`Hub`], gives it the time and a seed, and repeats:
+//! A driver owns a [`Router`] or a [`Hub`], gives it the time, and repeats:
 //!
 //! 1. pass on received packets, and make flow calls on the [`Session`];
 //! 2. call `handle_timeout` if the deadline has come;
@@ -21,6 +21,7 @@ mod link;
 mod ranges;
 mod router;
 mod schedule;
+mod secret;
 mod session;
 mod settings;
 mod stats;
@@ -32,6 +33,7 @@ pub use flow::FLOW_FLOOR;
 pub use hub::{Hub, Received, RouterId};
 pub use keys::*;
 pub use router::Router;
+pub use secret::Entropy;
 pub use session::Session;
 pub use settings::*;
 pub use stats::*;

@@ -1,6 +1,6 @@
 //! A router: one session, and the handshakes that start it, resume it and replace its keys.
 
-use rand::SeedableRng;
+use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha20Rng;
 
 use crate::handshake::{Initiator, Outcome};
@@ -8,8 +8,8 @@ use crate::session::Role;
 use crate::time::earliest;
 use crate::wire::Header;
 use crate::{
-    DropCounters, Dropped, Event, LinkId, LinkSettings, MAX_LINKS, Options, RouterConfig, Session, SessionStats, Time,
-    TooManyLinks, Transmit,
+    DropCounters, Dropped, Entropy, Event, LinkId, LinkSettings, MAX_LINKS, Options, RouterConfig, Session,
+    SessionStats, Time, TooManyLinks, Transmit,
 };
 
 pub struct Router {
@@ -25,10 +25,14 @@ pub struct Router {
 
 impl Router {
     pub fn new(now: Time, config: RouterConfig) -> Router {
+        Router::with_entropy(now, config, Entropy::system())
+    }
+
+    pub fn with_entropy(now: Time, config: RouterConfig, entropy: Entropy) -> Router {
         let mut rng = ChaCha20Rng::from_seed(config.seed);
         Router {
-            session: Session::new(now, Role::Router, config.options, config.limits, ChaCha20Rng::from_rng(&mut rng)),
-            initiator: Initiator::new(config, rng),
+            session: Session::new(now, Role::Router, config.options, config.limits, rng.random(), entropy.clone()),
+            initiator: Initiator::new(config, rng.random(), entropy),
             wanted_since: None,
             asked: [None; MAX_LINKS],
             next_ask: None,
@@ -85,7 +89,7 @@ impl Router {
                 if !resumed {
                     self.session.begin(now, limits, features);
                 }
-                self.session.install(now, *keys);
+                self.session.install(now, keys);
                 self.session.handshake_answered(now, link, now.seconds_since(sent), packet.len());
                 // An outage lasts until data is acknowledged, which needs a round trip and not another handshake.
                 self.wanted_since = Some(now);

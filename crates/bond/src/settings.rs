@@ -26,7 +26,7 @@ pub struct RouterConfig {
     pub limits: Limits,
     /// Whether this processor has AES instructions. AES-GCM is used when both ends do, and ChaCha20 otherwise.
     pub fast_aes: bool,
-    /// Fresh from the system's random source at every start.
+    /// Different at every start. It decides nothing secret: keys come from an [`crate::Entropy`].
     pub seed: [u8; 32],
 }
 
@@ -193,7 +193,7 @@ pub struct LinkSettings {
     pub name: String,
     pub carrier: Carrier,
     pub tier: Tier,
-    /// Orders the links of one tier in [`Mode::Economy`], lowest first.
+    /// Orders the links of one tier, lowest first. For [`Tier::Always`] it does so only in [`Mode::Economy`].
     pub cost: u8,
     /// A link that is not enabled drains, and then sends nothing but answers.
     pub enabled: bool,

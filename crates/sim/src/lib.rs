@@ -12,4 +12,4 @@ mod world;
 pub use record::Record;
 pub use traffic::Traffic;
 pub use wire::Direction;
-pub use world::{Job, Setup, Site, Wire, World};
+pub use world::{Job, Setup, Site, Wire, World, entropy};

@@ -3,21 +3,19 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use rand::Rng;
-use rand_chacha::ChaCha20Rng;
-use snow::HandshakeState;
-
 use super::gate::{self, HAS_COOKIE, Mac};
 use super::messages::{Answer, Offer};
 use super::{
-    ATTEMPT_SECONDS, COOKIE, INITIATION, MAX_ATTEMPTS, MAX_HANDSHAKE, RESPONSE, SessionId, VERSIONS, noise, session_id,
+    ATTEMPT_SECONDS, COOKIE, INITIATION, MAX_ATTEMPTS, MAX_HANDSHAKE, Noise, RESPONSE, SessionId, VERSIONS, noise,
+    session_id,
 };
 use crate::keyring::Keys;
+use crate::secret::wiping_stack;
 use crate::wire::{Reader, Writer};
-use crate::{Dropped, Limits, LinkId, MAX_LINKS, RouterConfig, Time};
+use crate::{Dropped, Entropy, Limits, LinkId, MAX_LINKS, RouterConfig, Time};
 
 struct Attempt {
-    noise: HandshakeState,
+    noise: Noise,
     message: Vec<u8>,
     gate_mac: Mac,
     index: u32,
@@ -26,7 +24,7 @@ struct Attempt {
 
 pub(crate) enum Outcome {
     Accepted {
-        keys: Box<Keys>,
+        keys: Keys,
         resumed: bool,
         features: u32,
         limits: Limits,
@@ -39,7 +37,7 @@ pub(crate) enum Outcome {
 
 pub(crate) struct Initiator {
     config: RouterConfig,
-    rng: ChaCha20Rng,
+    entropy: Entropy,
     instance: u32,
     made: u64,
     /// Newest first.
@@ -49,11 +47,10 @@ pub(crate) struct Initiator {
 }
 
 impl Initiator {
-    pub fn new(config: RouterConfig, mut rng: ChaCha20Rng) -> Initiator {
-        let instance = rng.random();
+    pub fn new(config: RouterConfig, instance: u32, entropy: Entropy) -> Initiator {
         Initiator {
             config,
-            rng,
+            entropy,
             instance,
             made: 0,
             attempts: VecDeque::new(),
@@ -65,7 +62,7 @@ impl Initiator {
     /// Writes an initiation for `link`, and returns its length. Links asked at one moment share an attempt.
     pub fn write(&mut self, now: Time, link: LinkId, packet: &mut [u8]) -> Option<usize> {
         if self.attempts.front().is_none_or(|attempt| now.seconds_since(attempt.made) > 0.05) {
-            let attempt = self.attempt(now).ok()?;
+            let attempt = wiping_stack(|| self.attempt(now)).ok()?;
             self.attempts.push_front(attempt);
             self.attempts.truncate(MAX_ATTEMPTS);
         }
@@ -97,7 +94,7 @@ impl Initiator {
         let (mut payload, mut message) = ([0; MAX_HANDSHAKE], vec![0; MAX_HANDSHAKE]);
         let mut payload = Writer::new(&mut payload);
         offer.write(&mut payload);
-        let mut noise = noise(&self.config.key, Some(&self.config.hub), &mut self.rng)?;
+        let mut noise = noise(&self.config.key, Some(&self.config.hub), &self.entropy)?;
         let len = noise.write_message(payload.written(), &mut message)?;
         message.truncate(len);
         let gate_mac = gate::mac(&self.config.gate.0, &[&[INITIATION], &message]);
@@ -107,7 +104,7 @@ impl Initiator {
     pub fn read(&mut self, now: Time, link: LinkId, packet: &[u8]) -> Result<Outcome, Dropped> {
         let reader = &mut Reader(packet);
         match reader.byte()? {
-            RESPONSE if packet.len() <= MAX_HANDSHAKE => self.read_response(now, reader),
+            RESPONSE if packet.len() <= MAX_HANDSHAKE => wiping_stack(|| self.read_response(now, reader)),
             COOKIE => self.read_cookie(link, reader),
             _ => Err(Dropped::Malformed),
         }
@@ -147,8 +144,7 @@ impl Initiator {
                 if !resumed {
                     self.session = Some(session_id(&attempt.noise));
                 }
-                let keys =
-                    Box::new(Keys::new(now, cipher, attempt.noise.dangerously_get_raw_split(), local_index, index));
+                let keys = Keys::new(now, cipher, attempt.noise.dangerously_get_raw_split(), local_index, index);
                 let limits = limits.lower(self.config.limits);
                 Ok(Outcome::Accepted { keys, resumed, features, limits, sent: attempt.made })
             }

@@ -1,18 +1,15 @@
 //! The hub's side of the handshake.
 
-use rand_chacha::ChaCha20Rng;
-use snow::HandshakeState;
-
 use super::gate::Ephemeral;
 use super::messages::{Answer, Offer};
-use super::{MAX_HANDSHAKE, RESPONSE, SessionId, VERSIONS, noise, session_id};
+use super::{MAX_HANDSHAKE, Noise, RESPONSE, SessionId, VERSIONS, noise, session_id};
 use crate::keyring::{Cipher, Keys};
 use crate::wire::{Reader, Writer};
-use crate::{Dropped, HubConfig, Limits, PublicKey, SecretKey, Time};
+use crate::{Dropped, Entropy, HubConfig, Limits, PublicKey, SecretKey, Time};
 
 /// An initiation that has been read, and not yet answered.
 pub(crate) struct Greeted {
-    noise: HandshakeState,
+    noise: Noise,
     pub router: PublicKey,
     pub offer: Offer,
 }
@@ -34,8 +31,8 @@ pub(crate) struct Pending {
 }
 
 impl Greeted {
-    pub fn read(key: &SecretKey, rng: &mut ChaCha20Rng, message: &[u8]) -> Result<Greeted, Dropped> {
-        let mut noise = noise(key, None, rng).map_err(|_| Dropped::Unauthenticated)?;
+    pub fn read(key: &SecretKey, entropy: &Entropy, message: &[u8]) -> Result<Greeted, Dropped> {
+        let mut noise = noise(key, None, entropy).map_err(|_| Dropped::Unauthenticated)?;
         let mut payload = [0; MAX_HANDSHAKE];
         let len = noise.read_message(message, &mut payload).map_err(|_| Dropped::Unauthenticated)?;
         let router = noise.get_remote_static().and_then(|key| key.try_into().ok()).ok_or(Dropped::Unauthenticated)?;

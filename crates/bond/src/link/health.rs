@@ -15,6 +15,8 @@ const LOSS_WEIGHT: f64 = 1.0 / 48.0;
 const SILENT_PROBES: f64 = 0.25;
 const LOSSY_PROBES: f64 = 0.05;
 const UNUSED_PROBES: f64 = 0.5;
+/// A link whose delay has grown gets no data, so only probes can show that it has recovered.
+const LAGGING_PROBES: f64 = 0.1;
 /// Seconds between probes when there is no traffic. Both are inside the usual 30-60 s of a NAT.
 const IDLE_PROBES: f64 = 5.0;
 const THRIFTY_IDLE_PROBES: f64 = 28.0;
@@ -58,8 +60,26 @@ impl Link {
             Phase::Suspect(_) => LinkState::Suspect,
             Phase::Failed(_) => LinkState::Failed,
             Phase::Answering if self.address.challenge().is_some() => LinkState::Suspect,
-            Phase::Answering if self.health.lossy => LinkState::Lossy,
+            Phase::Answering if self.health.lossy || self.is_late() => LinkState::Lossy,
             Phase::Answering => LinkState::Healthy,
+        }
+    }
+
+    /// Whether its round trip has grown so long that it is set aside, as a lossy link is.
+    pub fn is_late(&self) -> bool {
+        self.lag.excessive
+    }
+
+    /// Seconds by which its delay has grown, once that is more than an ordinary queue.
+    pub fn added_delay(&self) -> f64 {
+        self.lag.added
+    }
+
+    /// The state that the driver is told. A late link loses nothing; its answers are overdue.
+    pub fn reported_state(&self) -> LinkState {
+        match self.state() {
+            LinkState::Lossy if !self.health.lossy => LinkState::Suspect,
+            state => state,
         }
     }
 
@@ -254,6 +274,8 @@ impl Link {
             None
         } else if health.lossy {
             Some(LOSSY_PROBES)
+        } else if self.is_late() || self.lag.added > 0.0 {
+            Some(LAGGING_PROBES)
         } else {
             self.settings.idle_budget.is_none().then_some(UNUSED_PROBES)
         };

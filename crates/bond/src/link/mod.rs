@@ -3,6 +3,7 @@
 mod address;
 mod copies;
 mod health;
+mod lag;
 mod mtu;
 mod pace;
 mod received;
@@ -18,6 +19,7 @@ pub(crate) use sent::{Carried, Notice, SentPacket};
 use self::address::Address;
 use self::copies::Copies;
 use self::health::Health;
+use self::lag::Lag;
 use self::mtu::Mtu;
 use self::received::{AckPolicy, Received};
 use self::sent::SentLog;
@@ -62,6 +64,7 @@ pub(crate) struct Link {
     pub rtt: Rtt,
     mtu: Mtu,
     health: Health,
+    lag: Lag,
     pub controller: Box<dyn Controller>,
     /// When the pacer was last charged, and the bytes that it then owed. Kept as bytes, since the rate may change.
     pacer: (Time, f64),
@@ -104,6 +107,7 @@ impl Link {
             rtt: Rtt::new(if settings.thrifty { 2.0 } else { 0.25 }),
             mtu: initial_mtu(&settings),
             health: Health::default(),
+            lag: Lag::new(),
             controller: congestion::controller(options, &settings, known_rate(role, &settings)),
             pacer: (Time::ZERO, 0.0),
             sent_total: 0,
@@ -261,7 +265,7 @@ impl Link {
         LinkStats {
             id: self.id,
             settings: self.settings.clone(),
-            state: self.state(),
+            state: self.reported_state(),
             standby: self.standby,
             path: self.address.path,
             capacity: Some(report.capacity).filter(|&bits| bits > 0),

@@ -73,7 +73,7 @@ impl Link {
         let (opens_at, rate) = (self.opens_at(), self.rate());
         let packet_time = self.full_packet() as f64 / rate;
         let wait = opens_at.map_or(packet_time, |at| at.seconds_since(now));
-        let queue = estimate.queue.max(wait) + self.lateness(now) + self.doubt(now);
+        let queue = estimate.queue.max(wait).max(self.lag.added) + self.lateness(now) + self.doubt(now);
         // A link that has never been filled is probably faster than it has shown.
         let hope = if estimate.measured || self.cap().is_some() { 1.0 } else { 4.0 };
         let delay = self.rtt.min() / 2.0 + packet_time / hope + handicap;

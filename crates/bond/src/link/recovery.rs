@@ -87,12 +87,18 @@ impl Link {
         (0..count).for_each(|_| self.note_delivery(now, true));
         self.on_answer(now, was_probe, fates);
         if let Some(packet) = newest {
+            let one_way = self.one_way(ack.received_at, packet.at);
+            let travelled = one_way - self.serialization(packet.size.into());
+            // Long delays are usual on a thrifty link, and a link that has stayed busy has kept its controller up to date.
+            if !self.settings.thrifty && self.lag.add(now, travelled, &self.rtt) && self.full_since.is_none() {
+                self.controller.on_return(now, f64::INFINITY, true);
+            }
             let acked = Acked {
                 now,
                 bytes,
                 packets: count,
                 sent_at: packet.at,
-                one_way: self.one_way(ack.received_at, packet.at),
+                one_way,
                 sent_total: packet.total,
                 lost_total: self.lost_total + self.sent.missing(),
                 idle_marks: packet.idle_marks,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
-use rand_chacha::{ChaCha8Rng, ChaCha20Rng};
+use rand_chacha::ChaCha8Rng;
 
 use super::{Role, Session};
 use crate::flow::Usage;
@@ -40,7 +40,8 @@ struct Fuzz {
 impl Fuzz {
     fn new(seed: u64) -> Fuzz {
         let (now, role) = (Time::ZERO, if seed.is_multiple_of(3) { Role::Router } else { Role::Hub });
-        let mut victim = Session::new(now, role, Options::default(), LIMITS, ChaCha20Rng::seed_from_u64(seed));
+        let mut victim =
+            Session::new(now, role, Options::default(), LIMITS, seed, Entropy::from_fn(|bytes| bytes.fill(7)));
         if role == Role::Router {
             victim.add_link(now, LinkSettings::new("wan")).unwrap();
             victim.add_link(now, LinkSettings::iridium("ppp")).unwrap();

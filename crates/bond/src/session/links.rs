@@ -74,17 +74,21 @@ impl Session {
     }
 
     pub(super) fn announce_link_states(&mut self) {
-        let (mut reachable, mut fast_link_returned) = (false, false);
+        let (mut reachable, mut changed, mut fast_link_returned) = (false, false, false);
         for link in &mut self.links {
             reachable |= link.is_alive();
-            let state = link.state();
+            let state = link.reported_state();
             if std::mem::replace(&mut link.announced, state) != state {
                 self.events.push_back(Event::Link { link: link.id, state });
+                changed = true;
                 fast_link_returned |= state == LinkState::Healthy && !link.settings.thrifty;
             }
         }
         if fast_link_returned {
-            self.overtake_thrifty_links();
+            self.overtake(|link| link.settings.thrifty);
+        }
+        if changed && self.links.iter().any(Link::is_healthy) {
+            self.overtake(Link::is_late);
         }
         if reachable != self.outage_since.is_none() {
             self.outage_since = (!reachable).then_some(self.now);
@@ -95,9 +99,20 @@ impl Session {
         }
     }
 
-    /// Queues again what they took while no other link worked, which would otherwise hold its flows up for seconds.
-    fn overtake_thrifty_links(&mut self) {
-        for link in self.links.iter_mut().filter(|link| link.settings.thrifty) {
+    /// A link's delay has begun to grow, and may go on growing, so a link that is sooner repeats what it holds.
+    pub(super) fn on_lagging(&mut self, id: LinkId) {
+        let lagging = &self.links[usize::from(id.0)];
+        let (arrival, others) =
+            (lagging.rtt.min() / 2.0 + lagging.added_delay(), self.roster.allowed(None).without(id));
+        let sooner = self.roster.views.iter().any(|view| others.contains(view.id) && view.arrival < arrival / 2.0);
+        if sooner && self.scheduler.rescues() {
+            self.overtake(|link| link.id == id);
+        }
+    }
+
+    /// Queues again what the `slow` links hold, which would otherwise keep its flows waiting for seconds.
+    fn overtake(&mut self, slow: impl Fn(&Link) -> bool) {
+        for link in self.links.iter_mut().filter(|link| slow(link)) {
             link.sent.unsettled().for_each(|packet| packet.requeue(&mut self.fates));
         }
         self.apply_fates();

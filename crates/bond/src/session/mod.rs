@@ -14,8 +14,6 @@ mod transmit;
 
 use std::collections::{BTreeSet, VecDeque};
 
-use rand::Rng;
-use rand_chacha::ChaCha20Rng;
 use rustc_hash::{FxHashMapSeed, FxSeededState};
 
 use self::notices::Notices;
@@ -25,7 +23,7 @@ use crate::keyring::{Keyring, Keys};
 use crate::link::{Fate, Link, Notice};
 use crate::ranges::RangeSet;
 use crate::schedule::{self, Scheduler};
-use crate::{DropCounters, Event, FlowId, Limits, LinkId, Options, ResetCode, SessionStats, Time};
+use crate::{DropCounters, Entropy, Event, FlowId, Limits, LinkId, Options, ResetCode, SessionStats, Time};
 
 /// A session counts as having traffic for this many seconds after the last.
 const TRAFFIC_LINGERS: f64 = 2.0;
@@ -43,7 +41,7 @@ pub struct Session {
     role: Role,
     /// The last time that the driver gave.
     now: Time,
-    rng: ChaCha20Rng,
+    entropy: Entropy,
     options: Options,
     options_version: u64,
     /// A hub refuses other options until then.
@@ -78,12 +76,12 @@ pub struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(now: Time, role: Role, options: Options, limits: Limits, mut rng: ChaCha20Rng) -> Session {
+    pub(crate) fn new(now: Time, role: Role, options: Options, limits: Limits, seed: u64, entropy: Entropy) -> Session {
         Session {
             role,
             now,
-            flows: FlowTable::with_hasher(FxSeededState::with_seed(rng.random::<u64>() as usize)),
-            rng,
+            flows: FlowTable::with_hasher(FxSeededState::with_seed(seed as usize)),
+            entropy,
             options,
             options_version: u64::from(role == Role::Router),
             options_settle: now,

@@ -1,6 +1,5 @@
 //! Opening data packets and acting on their frames.
 
-use rand::Rng;
 use smallvec::SmallVec;
 
 use super::{Role, Session};
@@ -55,7 +54,7 @@ impl Session {
         if let Some(path) = path {
             if moved {
                 let patience = (3.0 * link.probe_timeout()).max(1.0);
-                link.address.move_to(path, self.rng.random(), now.plus_seconds(patience));
+                link.address.move_to(path, self.entropy.bytes(), now.plus_seconds(patience));
             }
             link.address.on_packet(path, len);
         }
@@ -77,7 +76,7 @@ impl Session {
             policy.packets = if hurry { 1 } else { policy.packets };
             link.received.add(now, header.number, asks.then_some(policy));
         }
-        if link.announced != link.state() {
+        if link.announced != link.reported_state() {
             self.announce_link_states();
         }
         outcome
@@ -89,7 +88,12 @@ impl Session {
             Frame::Ping | Frame::Ignored => {}
             Frame::Ack(ack) => {
                 let siblings = self.siblings(link);
-                self.links[usize::from(link.0)].on_ack(self.now, &ack, &siblings, &mut self.fates);
+                let acked = &mut self.links[usize::from(link.0)];
+                let was_prompt = acked.added_delay() == 0.0;
+                acked.on_ack(self.now, &ack, &siblings, &mut self.fates);
+                if was_prompt && acked.added_delay() > 0.0 {
+                    self.on_lagging(link);
+                }
                 self.apply_fates();
             }
             Frame::Control(control @ (Control::Challenge(_) | Control::Response(_))) => {

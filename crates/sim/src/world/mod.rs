@@ -5,11 +5,12 @@ mod drive;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use bond::{
-    FlowId, Hub, HubConfig, Limits, LinkId, LinkSettings, LinkStats, Opening, Options, Policy, ResetCode, Router,
-    RouterConfig, RouterId, SecretKey, SessionStats, Time,
+    Entropy, FlowId, Hub, HubConfig, Limits, LinkId, LinkSettings, LinkStats, Opening, Options, Policy, ResetCode,
+    Router, RouterConfig, RouterId, SecretKey, SessionStats, Time,
 };
 use channel::Channel;
 use rand::{Rng, SeedableRng};
@@ -87,8 +88,15 @@ pub struct World {
     tap: Option<Tap>,
 }
 
+/// Stands in for the system's randomness, so that a run repeats down to its keys.
+pub fn entropy(seed: [u8; 32]) -> Entropy {
+    let rng = Mutex::new(ChaCha8Rng::from_seed(seed));
+    Entropy::from_fn(move |bytes| rng.lock().expect("filling never panics").fill(bytes))
+}
+
 fn new_hub(key: &SecretKey, limits: Limits, rng: &mut ChaCha8Rng) -> Hub {
-    Hub::new(HubConfig { key: key.clone(), limits, fast_aes: true, features: 0, seed: rng.random() })
+    let seed = rng.random();
+    Hub::with_entropy(HubConfig { key: key.clone(), limits, fast_aes: true, features: 0, seed }, entropy(seed))
 }
 
 /// The clock of the end that sends in `direction`.
@@ -135,7 +143,8 @@ impl World {
         // Odd seeds run the other cipher.
         let fast_aes = self.setup.seed.is_multiple_of(2);
         let config = RouterConfig { key: key.clone(), hub, gate, options, limits, fast_aes, seed: self.rng.random() };
-        let (router, id) = (Router::new(self.time(), config), self.hub.add_router(key.public()));
+        let entropy = entropy(config.seed);
+        let (router, id) = (Router::with_entropy(self.time(), config, entropy), self.hub.add_router(key.public()));
         self.sites.push(Member { router, key, id, wires: BTreeMap::new(), flows: Default::default() });
         Site(self.sites.len() - 1)
     }

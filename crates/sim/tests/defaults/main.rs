@@ -1,5 +1,6 @@
 //! What the default scheduler and congestion controller achieve, in virtual time.
 
 mod changing;
+mod lagging;
 mod latency;
 mod throughput;

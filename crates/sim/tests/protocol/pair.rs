@@ -12,6 +12,11 @@ use bond::{
 use hawser_sim::Direction::{self, Down, Up};
 use hawser_sim::link_sets::{ms, secs};
 
+fn new_router(config: RouterConfig) -> Router {
+    let entropy = hawser_sim::entropy(config.seed);
+    Router::with_entropy(Time::ZERO, config, entropy)
+}
+
 pub const HUB_KEY: SecretKey = SecretKey([1; 32]);
 pub const ROUTER_KEY: SecretKey = SecretKey([2; 32]);
 pub const LINK: LinkId = LinkId(0);
@@ -27,7 +32,10 @@ pub fn at(since_origin: Duration) -> Time {
 
 /// It knows [`ROUTER_KEY`], as router 0.
 pub fn new_hub(limits: Limits, seed: u8) -> Hub {
-    let mut hub = Hub::new(HubConfig { key: HUB_KEY, limits, fast_aes: true, features: 5, seed: [seed; 32] });
+    let mut hub = Hub::with_entropy(
+        HubConfig { key: HUB_KEY, limits, fast_aes: true, features: 5, seed: [seed; 32] },
+        hawser_sim::entropy([!seed; 32]),
+    );
     hub.add_router(ROUTER_KEY.public());
     hub
 }
@@ -92,7 +100,7 @@ pub struct Pair {
 impl Pair {
     /// Nothing has been sent yet.
     pub fn new(config: RouterConfig, link: LinkSettings) -> Pair {
-        let mut router = Router::new(Time::ZERO, config);
+        let mut router = new_router(config);
         router.add_link(Time::ZERO, link).unwrap();
         Pair {
             now: Duration::ZERO,
@@ -125,7 +133,7 @@ impl Pair {
 
     /// The new router's clock starts at zero again.
     pub fn reboot_router(&mut self, seed: u8) {
-        (self.router, self.booted) = (Router::new(Time::ZERO, router_config(seed)), self.now);
+        (self.router, self.booted) = (new_router(router_config(seed)), self.now);
         self.router.add_link(Time::ZERO, LinkSettings::new("wan")).unwrap();
         self.events[Up as usize].clear();
     }
