@@ -135,3 +135,20 @@ fn the_hub_counts_the_packets_that_it_could_not_send() {
         .unwrap();
     hub.wait_for_status("a failed send", |status| dropped(status) > before);
 }
+
+#[test]
+fn a_narrow_path_that_sends_no_icmp_carries_streams_and_large_datagrams() {
+    let Some(site) = Site::with_links(1) else { return };
+    let _daemons = start_engine(&site, "");
+    site.modems[0].ip("link set eth0 mtu 1300").unwrap();
+    site.net.ip("link set isp0 mtu 1300").unwrap();
+    for hop in [&site.modems[0], &site.net] {
+        hop.nft("table inet mute {\nchain out { type filter hook output priority 0; meta l4proto icmp drop; }\n}")
+            .unwrap();
+    }
+    let socket = datagram_socket(&site.lan, ORIGIN_V4).unwrap();
+    assert!(socket.send(&[0; 1400]).and_then(|_| socket.recv(&mut [0; 2000])).unwrap() > 1400);
+
+    site.filter(0, "meta length > 1300 drop");
+    converse(&site.lan, ORIGIN_V4).echo(100_000).unwrap();
+}

@@ -27,6 +27,8 @@ pub(super) const FIRST_PRIORITY: u32 = 880;
 /// Above the metric of any route into a tunnel.
 const LAST_RESORT_METRIC: u32 = 4096;
 
+const MTU_PROBING: &str = "net/ipv4/tcp_mtu_probing";
+
 /// A dead link looks to the kernel like a path that drops MPTCP, and it would answer by falling back to TCP.
 const NEVER_FALL_BACK: [(&str, &str); 2] =
     [("net/mptcp/blackhole_timeout", "0"), ("net/mptcp/syn_retrans_before_tcp_fallback", "127")];
@@ -76,6 +78,10 @@ impl Installation {
         self.table.load(rules)?;
         for (key, value) in kernel::buffer_settings(BUFFER_BYTES) {
             self.ledger.set_sysctl(&key, &value)?;
+        }
+        // Probes are small, so a path that silently drops large packets would look healthy and carry no stream.
+        if sysctl::is(MTU_PROBING, "0") {
+            self.ledger.set_sysctl(MTU_PROBING, "1")?;
         }
         for (key, value) in NEVER_FALL_BACK.into_iter().filter(|_| self.end == End::Router) {
             self.ledger.set_sysctl(key, value)?;

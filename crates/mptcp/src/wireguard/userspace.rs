@@ -102,6 +102,11 @@ impl Userspace {
         let options = SockRef::from(&socket);
         config.device.as_ref().map_or(Ok(()), |device| options.bind_device(Some(device.as_bytes())))?;
         config.mark.map_or(Ok(()), |mark| options.set_mark(mark))?;
+        // As the kernel's WireGuard does, let a narrow IPv4 path fragment what it would otherwise drop.
+        let allow = libc::IP_PMTUDISC_DONT;
+        let (value, length) = ((&raw const allow).cast(), size_of_val(&allow) as libc::socklen_t);
+        // SAFETY: the pointer and the length describe `allow`, which outlives the call.
+        unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, value, length) };
         proxy::socket::enlarge_buffers(&socket, SOCKET_BUFFER);
         self.registry.register(&mut SourceFd(&socket.as_raw_fd()), Token(0), Interest::READABLE)?;
         Ok(socket)
