@@ -32,6 +32,8 @@ pub enum Address {
     Features(u32),
     /// From the hub: its data path has no time to spare. It says so again while that lasts.
     Busy,
+    /// Asks for the addresses of a name. The hub writes [`answer`], and resets the flow.
+    Resolve(Destination),
 }
 
 const TCP: u8 = 0;
@@ -43,6 +45,7 @@ const CALL_TCP: u8 = 5;
 const CALL_UDP: u8 = 6;
 const FEATURES: u8 = 7;
 const BUSY: u8 = 8;
+const RESOLVE: u8 = 9;
 
 const NO_HOST: u8 = 0;
 const IPV4: u8 = 1;
@@ -61,7 +64,7 @@ impl Address {
 
     pub fn destination(&self) -> Option<&Destination> {
         match self {
-            Self::Tcp(to) | Self::Udp { to, .. } => Some(to),
+            Self::Tcp(to) | Self::Udp { to, .. } | Self::Resolve(to) => Some(to),
             _ => None,
         }
     }
@@ -86,6 +89,7 @@ impl Address {
             }
             Self::Features(bits) => out.service(FEATURES).number(bits),
             Self::Busy => out.service(BUSY),
+            Self::Resolve(ref name) => out.service(RESOLVE).destination(name),
         };
         out.0
     }
@@ -104,9 +108,26 @@ impl Address {
             CALL_TCP | CALL_UDP => Self::Call { protocol, caller: fields.socket_address()?, port: fields.port()? },
             FEATURES if fields.host == NO_HOST => Self::Features(fields.number()?),
             BUSY => Self::Busy,
+            RESOLVE => Self::Resolve(fields.destination()?),
             _ => return None,
         })
     }
+}
+
+/// Room for 64 addresses.
+pub const MAX_ANSWER: usize = 1024;
+
+/// The answer to [`Address::Resolve`]: 16 bytes for each address.
+pub fn answer(addresses: &[SocketAddr]) -> Vec<u8> {
+    let octets = |address: &SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    };
+    addresses.iter().flat_map(octets).take(MAX_ANSWER).collect()
+}
+
+pub fn read_answer(bytes: &[u8]) -> Vec<IpAddr> {
+    bytes.as_chunks::<16>().0.iter().map(|&octets| IpAddr::from(octets).to_canonical()).collect()
 }
 
 struct Writer(Vec<u8>);
@@ -223,6 +244,7 @@ mod tests {
             Address::Call { protocol: Protocol::Udp, port: 1, caller: v4 },
             Address::Features(FEATURE_IPV6),
             Address::Busy,
+            Address::Resolve(Destination::Name("example.org".into(), 443)),
         ]
     }
 

@@ -1,7 +1,7 @@
 //! Who a flow is between and how much it moves, for rules and for status.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use bond::Time;
@@ -18,6 +18,8 @@ pub struct Facts {
     /// The end on the LAN, whichever end called. A hub does not know it.
     pub inside: Option<SocketAddr>,
     pub outside: Destination,
+    /// The addresses of `outside`, if that is a name and the hub was asked.
+    pub resolved: Vec<IpAddr>,
     /// The port that was called, which for a forward is the one on the LAN.
     pub port: Option<u16>,
     pub interface: Option<u32>,
@@ -27,7 +29,7 @@ pub struct Facts {
 impl Facts {
     pub fn new(protocol: Protocol, inside: Option<SocketAddr>, outside: Destination) -> Self {
         let port = (protocol != Protocol::Icmp).then(|| outside.port());
-        Self { protocol, inside, outside, port, interface: None, dscp: None }
+        Self { protocol, inside, outside, resolved: Vec::new(), port, interface: None, dscp: None }
     }
 }
 

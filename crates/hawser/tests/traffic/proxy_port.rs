@@ -95,6 +95,28 @@ fn a_name_is_resolved_by_the_hub() {
 }
 
 #[test]
+fn a_destination_rule_holds_for_a_name() {
+    let Some(site) = Site::with_links(1) else { return };
+    let rule = "[[rule]]\ndestination = \"127.0.0.1\"\nport = 25\nblock = true";
+    let _daemons = bond_by_proxy(&site, "[destinations]\nallow = [\"127.0.0.0/8\", \"::1/128\"]", rule);
+    let _servers = [25, 26].map(|port| listen(&site.hub, port));
+    let (granted, not_allowed) = (0, 2);
+    for (port, status) in [(25, not_allowed), (26, granted), (25, not_allowed)] {
+        assert_eq!(socks(&site, 1, "localhost", port).1, status, "port {port}");
+    }
+
+    let (_association, _, relay) = socks(&site, 3, "0.0.0.0", 0);
+    let (client, [blocked, open]) = (udp_socket(&site.router, 0), [25, 26].map(|port| udp_socket(&site.hub, port)));
+    // In this spelling the name is not yet known to the router.
+    for port in [25, 26] {
+        client.send_to(&[b"\0\0\0\x03\x09LOCALHOST\0", &[port][..], b"first"].concat(), relay).unwrap();
+    }
+    open.set_read_timeout(Some(PATIENCE)).unwrap();
+    assert_eq!(receive(&open).unwrap().0, b"first");
+    assert_eq!(receive(&blocked).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+}
+
+#[test]
 fn a_client_is_told_why_it_got_no_connection() {
     let Some(site) = Site::with_links(1).filter(|_| has_programs(&["curl"])) else { return };
     let _daemons = bond_by_proxy(&site, "", "[[rule]]\nport = 25\ndestination = \"203.0.113.2\"\nblock = true");

@@ -10,7 +10,7 @@ use proxy::{Destination, Protocol, outbound};
 use super::Outside;
 use super::lookups::{Lookups, Ticket};
 use super::ports::Ports;
-use crate::engine::address::Address;
+use crate::engine::address::{self, Address};
 use crate::engine::reactor::{BATCH, Key, Owner, Reactor, Ready};
 use crate::engine::streams::{self, Start, Streams};
 use crate::engine::totals::Totals;
@@ -91,7 +91,13 @@ impl Peer {
         context.reactor.journal.counters.flows_opened += 1;
         match (&address, address.destination()) {
             (_, Some(&Destination::Address(to))) => self.connect(context, flow, &address, vec![to]),
-            (Address::Tcp(Destination::Name(name, _)), _) if **name == *crate::engine::SPEEDTEST_HOST => {
+            (Address::Tcp(_) | Address::Resolve(_), Some(Destination::Name(name, _)))
+                if **name == *crate::engine::SPEEDTEST_HOST =>
+            {
+                if let Address::Resolve(_) = address {
+                    // It has no address that a rule could mean.
+                    return Err(refusal::UNSUPPORTED);
+                }
                 let server = Vec::from_iter(context.outside.speedtest);
                 self.connect_permitted(context, flow, &address, server)
             }
@@ -130,6 +136,11 @@ impl Peer {
         mut candidates: Vec<SocketAddr>,
     ) -> Result<(), ResetCode> {
         let &first = candidates.first().ok_or(refusal::NOT_ALLOWED)?;
+        if let Address::Resolve(_) = address {
+            context.session.write(context.reactor.now, flow, &address::answer(&candidates));
+            context.session.reset(flow, ResetCode::RESET);
+            return Ok(());
+        }
         self.check_socket_limit(context)?;
         let connected = match *address {
             Address::Udp { association, .. } => self.ports.add_udp(context, flow, association, first),

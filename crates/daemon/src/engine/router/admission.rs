@@ -1,7 +1,8 @@
 //! Decides whether a flow from the LAN may open, and with which policy.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use bond::{FlowId, OpenError, Policy, ResetCode, Session};
 
@@ -32,12 +33,17 @@ impl Admission {
 
     /// `None` if a rule blocks the flow.
     pub fn policy(&mut self, facts: &Facts) -> Option<Policy> {
-        let policy = match (&mut self.lans, facts.interface, facts.inside) {
-            (Some(lans), None, Some(device)) => {
-                self.rules.policy(&Facts { interface: lans.interface_of(device), ..facts.clone() })
-            }
-            _ => self.rules.policy(facts),
-        }?;
+        let mut facts = Cow::Borrowed(facts);
+        if let (Some(lans), None, Some(device)) = (&mut self.lans, facts.interface, facts.inside) {
+            facts.to_mut().interface = lans.interface_of(device);
+        }
+        // The hub may use any of a name's addresses, and tries the first one first. A name's owner can change them,
+        // so they never lift a block.
+        let mut policy = self.rules.policy(&facts)?;
+        for &ip in facts.resolved.iter().rev() {
+            let outside = SocketAddr::new(ip, facts.outside.port()).into();
+            policy = self.rules.policy(&Facts { outside, ..Facts::clone(&facts) })?;
+        }
         Some(Policy { device: facts.inside.map_or(0, |inside| self.device(inside.ip())), ..policy })
     }
 

@@ -63,6 +63,13 @@ struct Pair {
     relay: usize,
 }
 
+impl Pair {
+    fn of(facts: &Facts, via: Via<'_>) -> Option<Self> {
+        let relay = if let Via::Socks(relay) = via { Rc::as_ptr(relay).addr() } else { 0 };
+        Some(Self { protocol: facts.protocol, inside: facts.inside?, outside: facts.outside.clone(), relay })
+    }
+}
+
 struct Flow {
     /// Or why the hub refused it.
     id: Result<FlowId, ResetCode>,
@@ -97,6 +104,11 @@ impl Datagrams {
         }
     }
 
+    /// Whether a datagram would join a flow that is open.
+    pub fn has_flow(&self, facts: &Facts, via: Via<'_>) -> bool {
+        Pair::of(facts, via).is_some_and(|pair| self.by_pair.contains_key(&pair))
+    }
+
     pub fn send(
         &mut self,
         reactor: &mut Reactor,
@@ -106,9 +118,7 @@ impl Datagrams {
         via: Via<'_>,
         payload: &[u8],
     ) {
-        let Some(inside) = facts.inside else { return };
-        let relay = if let Via::Socks(relay) = via { Rc::as_ptr(relay).addr() } else { 0 };
-        let pair = Pair { protocol: facts.protocol, inside, outside: facts.outside.clone(), relay };
+        let Some(pair) = Pair::of(&facts, via) else { return };
         let sequence = payload.first_chunk().map_or(0, |&bytes| u16::from_be_bytes(bytes));
         let slot = match self.by_pair.get(&pair) {
             Some(&slot) => Ok(slot),

@@ -10,6 +10,7 @@ mod intercept;
 mod lans;
 mod link;
 mod links;
+mod names;
 mod pings;
 mod proxy_port;
 mod rules;
@@ -174,6 +175,7 @@ impl Role for Router {
 
     fn apply(&mut self, reactor: &mut Reactor, settings: RouterSettings) -> Result<(), Error> {
         let names_a_lan = settings.rules.iter().any(|rule| !rule.interfaces.is_empty());
+        let names_a_destination = settings.rules.iter().any(|rule| !rule.destinations.is_empty());
         // All that can fail comes first.
         let rules = Rules::new(settings.rules)?;
         self.proxy_port.listen(reactor, settings.proxy)?;
@@ -189,6 +191,7 @@ impl Role for Router {
         }
         self.links.apply(reactor, &mut self.bond, settings.links, &addresses, &rules);
         self.flows.admission.look_up_lans(names_a_lan);
+        self.flows.resolves_names = names_a_destination;
         self.flows.set_rules(self.bond.session(), rules);
         self.forwards.set(reactor, self.bond.session(), settings.forwards);
         if self.has_had_session {
