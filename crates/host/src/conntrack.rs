@@ -2,16 +2,14 @@
 
 use std::io;
 
-use crate::mark;
 use crate::netlink::{Netlink, Payload};
 
 const DELETE: u16 = ((libc::NFNL_SUBSYS_CTNETLINK as u16) << 8) | 2;
 const ATTRIBUTE_MARK: u16 = 8;
 const ATTRIBUTE_MARK_MASK: u16 = 21;
 
-pub(crate) fn forget_marked(value: u32) -> io::Result<()> {
+pub(crate) fn forget_marked(value: u32, mask: u32) -> io::Result<()> {
     let any_family = Payload(vec![0; 4]);
-    let request =
-        any_family.with(ATTRIBUTE_MARK, value.to_be_bytes()).with(ATTRIBUTE_MARK_MASK, mark::MASK.to_be_bytes());
+    let request = any_family.with(ATTRIBUTE_MARK, value.to_be_bytes()).with(ATTRIBUTE_MARK_MASK, mask.to_be_bytes());
     Netlink::open(libc::NETLINK_NETFILTER)?.request(DELETE, 0, &request.0).map(drop)
 }

@@ -24,38 +24,61 @@ pub enum Scope {
     Intercept(Intercept),
 }
 
+/// In each list of rules, the first whose traffic matches decides.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Intercept {
     /// Interfaces whose traffic is diverted, besides the router's own. Wildcards work here too.
     pub lan: Vec<String>,
+    /// Those of them whose devices reach only the internet, and the router's DHCP and DNS.
+    pub isolated: Vec<String>,
     pub mode: Mode,
     /// Whether traffic stays blocked if this process dies, until [`crate::undo`]. Otherwise it goes out directly.
     pub fail_closed: bool,
     /// Whether the hub reaches IPv6. If not, new IPv6 flows are refused at once, so that clients fall back.
     pub ipv6: bool,
-    /// The first rule that matches a new flow decides it.
-    pub rules: Vec<Rule>,
+    /// The links that may carry unbonded traffic, best first.
+    pub exits: Vec<Exit>,
+    /// What is refused on every path, and with `false`, the exceptions.
+    pub blocks: Vec<(Traffic, bool)>,
+    /// Whether the data path applies the blocks to the TCP and UDP that it is given, so that the firewall need not.
+    pub engine_blocks: bool,
+    /// What stays out of the bond, and leaves by the first usable of these interfaces, or else by the best exit.
+    pub bypasses: Vec<(Traffic, Option<Vec<String>>)>,
+    /// What may leave unbonded by these interfaces only.
+    pub confinements: Vec<(Traffic, Vec<String>)>,
 }
 
-/// What happens to a new flow that no rule matches. TCP connections keep the path they began on.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+impl Intercept {
+    pub(crate) fn is_lan(&self, interface: &str) -> bool {
+        self.lan.iter().any(|pattern| crate::glob_matches(pattern, interface))
+    }
+}
+
+/// What happens to a new flow that is neither blocked nor bypassed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
     #[default]
     Bond,
-    /// Masqueraded out of the named link, or by the main routing table.
-    Direct { link: Option<String> },
+    /// Masqueraded out of the best exit.
+    Direct,
     /// Refused.
     Block,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Exit {
+    pub interface: String,
+    /// Whether TCP connections that began on it may go on while a better exit is there. If not, they are reset.
+    pub keeps_connections: bool,
+}
+
 /// A flow matches if it meets every condition; an empty list is no condition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rule {
+pub struct Traffic {
     /// IP protocol numbers.
     pub protocols: Vec<u8>,
     pub sources: Vec<IpNet>,
     pub destinations: Vec<IpNet>,
-    pub source_ports: Vec<RangeInclusive<u16>>,
     /// Destination ports.
     pub ports: Vec<RangeInclusive<u16>>,
     /// Ethernet addresses of LAN devices.
@@ -63,18 +86,4 @@ pub struct Rule {
     /// LAN interfaces, with wildcards.
     pub interfaces: Vec<String>,
     pub dscp: Vec<u8>,
-    pub action: Action,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Action {
-    /// Treated as if no rule matched: an exception to the rules after it.
-    #[default]
-    Bond,
-    /// Masqueraded out of the first usable link that matches `link`, and refused while there is none.
-    /// Without a name, the main routing table chooses.
-    Bypass {
-        link: Option<String>,
-    },
-    Block,
 }

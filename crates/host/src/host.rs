@@ -50,7 +50,7 @@ pub fn check_privilege() -> Result<()> {
 impl Host {
     /// Installs `desired`, taking over whatever a crashed run left behind.
     ///
-    /// `on_links` is called before this returns, and whenever the links change, once their routes are in place.
+    /// `on_links` is called before this returns, and whenever the links or the TUN device change, once their routes are in place.
     /// It must not call back into the `Host`.
     pub fn start(state_dir: &Path, desired: Desired, on_links: impl FnMut(&[Link]) + Send + 'static) -> Result<Self> {
         let subscription = Subscription::new()?;
@@ -63,6 +63,8 @@ impl Host {
             on_links: Box::new(on_links),
         };
         if let Err(error) = state.apply(desired) {
+            // A block that an earlier run left is not this one's to lift.
+            state.installer.take_if(|installer| installer.inherited);
             if let Err(also) = state.uninstall() {
                 tracing::warn!("{also}");
             }
@@ -120,10 +122,16 @@ impl State {
     }
 
     fn reconcile(&mut self) -> Result<()> {
-        let snapshot = Snapshot::take(&mut self.netlink)?;
+        let mut snapshot = Snapshot::take(&mut self.netlink)?;
+        let restored = self.installer.as_mut().map_or(Ok(false), |installer| installer.restore_tun(&snapshot));
+        if matches!(restored, Ok(true)) {
+            self.links = None;
+            snapshot = Snapshot::take(&mut self.netlink)?;
+        }
         let mut links = find_links(&snapshot, &self.desired.links);
         let outcome = match (&self.desired.scope, &mut self.installer) {
             (Scope::Intercept(intercept), Some(installer)) => {
+                links.retain(|link| !intercept.is_lan(&link.name));
                 installer.reconcile(&mut self.netlink, &snapshot, intercept, &mut links)
             }
             _ => Ok(()),
@@ -132,7 +140,7 @@ impl State {
             (self.on_links)(&links);
             self.links = Some(links);
         }
-        outcome
+        restored.and(outcome)
     }
 
     fn uninstall(&mut self) -> Result<()> {

@@ -19,11 +19,12 @@ pub mod path_manager;
 pub mod routing;
 mod site;
 pub mod snapshot;
+mod steering;
 pub mod sysctl;
 pub mod tun;
 pub mod watch;
 
-pub use desired::{Action, Desired, Intercept, Mode, Rule, Scope, TPROXY_PORT};
+pub use desired::{Desired, Exit, Intercept, Mode, Scope, TPROXY_PORT, Traffic};
 pub use error::{Context, Error, Result};
 pub use host::{Host, check_privilege, preflight};
 pub use ledger::{Change, Ledger, MPTCP_ENGINE_RECORD, undo};

@@ -59,12 +59,11 @@ impl Link {
 
     /// The routes of a table that leads out of this link or nowhere, except to the machine's `inner` subnets.
     pub fn routes(&self, snapshot: &Snapshot, family: Family, table: u32, inner: &[IpNet]) -> Vec<Route> {
-        // A VPN that claims the whole internet in two halves must not capture the link itself.
-        let exceptions = inner.iter().filter(|subnet| subnet.prefix_len() > 1);
+        let exceptions = inner.iter().filter(crate::steering::is_exception);
         Route::with_exceptions(self.outward_routes(snapshot, family, table), exceptions)
     }
 
-    fn outward_routes(&self, snapshot: &Snapshot, family: Family, table: u32) -> Vec<Route> {
+    pub(crate) fn outward_routes(&self, snapshot: &Snapshot, family: Family, table: u32) -> Vec<Route> {
         let mut routes = vec![Route { metric: u32::MAX, ..Route::new(table, Kind::Unreachable, family.everything()) }];
         let interface = snapshot.named(&self.name).filter(|interface| interface.enabled);
         let (Some(interface), Some(attachment)) = (interface, self.attachment(family)) else { return routes };
@@ -119,7 +118,7 @@ pub fn find_links(snapshot: &Snapshot, patterns: &[String]) -> Vec<Link> {
     links.take(MAX_LINKS).collect()
 }
 
-fn attachment(snapshot: &Snapshot, interface: &Interface, family: Family) -> Option<Attachment> {
+pub(crate) fn attachment(snapshot: &Snapshot, interface: &Interface, family: Family) -> Option<Attachment> {
     // A DHCP client may have put the default route in another table, or lost it to another link's.
     let routes = snapshot.routes_of(interface).filter(|route| route.family() == family);
     let gateway = routes

@@ -15,8 +15,8 @@ pub(crate) const TUN: u32 = 0x0400_0000;
 /// Connections that are diverted. Those other than TCP have their own mark, so that they can be moved.
 pub(crate) const BONDED_STREAM: u32 = 0x0500_0000;
 pub(crate) const BONDED_DATAGRAMS: u32 = 0x0600_0000;
-/// Flows other than TCP that go out directly for want of a hub.
-pub(crate) const FALLBACK_DATAGRAMS: u32 = 0x0700_0000;
+/// The bit added to a link's mark for flows other than TCP that leave by it unbonded, so that they can be moved too.
+pub const UNBONDED_DATAGRAMS: u32 = 0x8000_0000;
 
 /// The bit that every link's mark has.
 pub(crate) const ANY_LINK: u32 = 0x4000_0000;

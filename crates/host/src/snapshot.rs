@@ -13,6 +13,8 @@ use crate::routing::Route;
 use crate::{Context, Result, tun};
 
 const LINK_HEADER: usize = size_of::<libc::ifinfomsg>();
+/// The prefix length of fc00::/7. No private range is wider.
+const WIDEST_PRIVATE_RANGE: u8 = 7;
 
 #[derive(Clone, Debug, Default)]
 pub struct Snapshot {
@@ -32,8 +34,11 @@ pub struct Interface {
     pub loopback: bool,
     /// Whether everything sent goes to one peer, as with PPP and raw-IP modems, so that no gateway is needed.
     pub point_to_point: bool,
-    /// Whether it is a port of a bridge or the like.
-    pub subordinate: bool,
+    /// The index of the bridge or the like whose port it is.
+    pub master: Option<u32>,
+    pub ethernet_address: Option<[u8; 6]>,
+    /// Whether it has an address that expires, as those from DHCP and router advertisements do.
+    pub leased: bool,
     /// Those that can be sent from, the most durable first.
     pub addresses: Vec<Address>,
 }
@@ -63,20 +68,27 @@ impl Snapshot {
         self.routes.iter().filter(move |route| route.device == device && route.is_foreign_unicast())
     }
 
+    /// A DHCP server may also give the default route as two halves of the internet.
     pub fn has_default_route(&self, interface: &Interface) -> bool {
-        self.routes_of(interface).any(|route| route.is_default() && route.table == Route::MAIN)
+        let is_pushed_half =
+            |route: &Route| route.destination.prefix_len() == 1 && (interface.leased || route.is_pushed());
+        self.routes_of(interface)
+            .any(|route| route.table == Route::MAIN && (route.is_default() || is_pushed_half(route)))
+    }
+
+    /// Whether an interface looks joined to someone else's network, which then chooses its routes. Not every DHCP
+    /// client labels its work, so a route to a wide part of the internet counts too, unless it leads into a tunnel.
+    pub(crate) fn faces_outward(&self, interface: &Interface) -> bool {
+        let is_wide =
+            |route: &Route| route.table == Route::MAIN && route.destination.prefix_len() < WIDEST_PRIVATE_RANGE;
+        interface.leased
+            || self.has_default_route(interface)
+            || self.routes_of(interface).any(|route| route.is_pushed() || (is_wide(route) && !interface.point_to_point))
     }
 
     /// All but loopback and Hawser's own.
     pub fn foreign_interfaces(&self) -> impl Iterator<Item = &Interface> {
         self.interfaces.iter().filter(|interface| !interface.loopback && !tun::is_ours(&interface.name))
-    }
-
-    /// The subnets of the links' own addresses. Routes that a DHCP server pushed are left out on purpose:
-    /// with those, a hostile network could draw any traffic out of the bond.
-    pub(crate) fn link_subnets(&self, links: &[u32]) -> Vec<IpNet> {
-        let links = self.foreign_interfaces().filter(|interface| links.contains(&interface.index));
-        distinct(links.flat_map(|interface| &interface.addresses).map(|address| address.subnet))
     }
 
     /// What is reached other than by the interfaces with these indices: LANs, containers, VPNs.
@@ -116,7 +128,9 @@ fn read_interfaces(netlink: &mut Netlink) -> io::Result<Vec<Interface>> {
     messages.sort_by_key(|message| (message.header.flags & passing).bits());
     for message in messages {
         if let Some(interface) = interfaces.iter_mut().find(|interface| interface.index == message.header.index) {
-            interface.addresses.extend(parse_address(&message));
+            let address = parse_address(&message);
+            interface.leased |= address.is_some() && !message.header.flags.contains(AddressHeaderFlags::Permanent);
+            interface.addresses.extend(address);
         }
     }
     Ok(interfaces)
@@ -134,7 +148,9 @@ fn parse_interface(payload: &[u8]) -> Option<Interface> {
         carrier: header.flags.contains(LinkFlags::LowerUp),
         loopback: header.flags.contains(LinkFlags::Loopback),
         point_to_point: header.flags.intersects(LinkFlags::Pointopoint | LinkFlags::Noarp),
-        subordinate: attributes.u32(libc::IFLA_MASTER).is_some(),
+        master: attributes.u32(libc::IFLA_MASTER),
+        ethernet_address: attributes.array(libc::IFLA_ADDRESS),
+        leased: false,
         addresses: Vec::new(),
     })
 }

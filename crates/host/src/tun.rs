@@ -46,7 +46,8 @@ pub(crate) fn open_control() -> Result<OwnedFd> {
     }
 }
 
-/// Makes a non-blocking device that carries bare IP packets and lasts as long as the descriptor.
+/// Makes a non-blocking device that carries bare IP packets and lasts as long as the descriptor, or takes
+/// over a persistent one that nobody holds.
 pub fn create(name: &str) -> Result<OwnedFd> {
     let device = open_control()?;
     // SAFETY: ifreq is plain data, for which all zeroes is a valid value.
@@ -65,6 +66,15 @@ pub fn create(name: &str) -> Result<OwnedFd> {
         Some(libc::EPERM) => Error::Privilege,
         _ => Error::System { action: format!("create {name}"), cause },
     })
+}
+
+/// Makes a device outlast its descriptor, and so keep its routes, or stop doing so.
+pub(crate) fn set_persistent(device: &OwnedFd, persistent: bool) -> io::Result<()> {
+    // SAFETY: TUNSETPERSIST takes a number, and no pointer.
+    match unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETPERSIST, libc::c_ulong::from(persistent)) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Brings an interface up with this MTU and these addresses, changing only what differs.

@@ -16,6 +16,8 @@ const SETTLE: Duration = Duration::from_millis(20);
 /// The pause after each reaction, which bounds the cost of a fight with a program that keeps deleting rules.
 const PAUSE: Duration = Duration::from_millis(100);
 const RETRY: Duration = Duration::from_secs(2);
+/// Some changes are not reported, such as a module that is loaded or a sysctl that is set, so look this often anyway.
+const AUDIT: Duration = Duration::from_secs(5);
 
 const ROUTING_GROUPS: [u32; 9] = [
     libc::RTNLGRP_LINK,
@@ -55,7 +57,7 @@ impl Subscription {
         Ok(Self { routing, firewall: subscribe(libc::NETLINK_NETFILTER, &[libc::NFNLGRP_NFTABLES as u32]).ok() })
     }
 
-    /// Calls `react` after each burst of changes, and again a little later for as long as it fails.
+    /// Calls `react` after each burst of changes, every few seconds, and sooner for as long as it fails.
     pub fn watch<E: Display>(self, react: impl FnMut(Changed) -> Outcome<E> + Send + 'static) -> Result<Watcher> {
         let (stop, stopped) = UnixStream::pair().cannot("make a socket pair")?;
         let thread = thread::Builder::new().name("host".into()).spawn(move || self.run(&stopped, react));
@@ -67,7 +69,7 @@ impl Subscription {
         let all = [stop, self.routing.as_raw_fd(), self.firewall.as_ref().map_or(-1, Socket::as_raw_fd)];
         let mut failure = None;
         loop {
-            readable(all, failure.as_ref().map(|_| RETRY));
+            readable(all, Some(if failure.is_some() { RETRY } else { AUDIT }));
             if readable([stop], Some(SETTLE)) {
                 return;
             }

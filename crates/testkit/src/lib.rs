@@ -25,6 +25,6 @@ pub use site::{HUB_PORT, HUB_V4, HUB_V6, LAN_V4, LAN_V6, LinkPlan, ORIGIN_V4, OR
 pub use state::{assert_network_state, network_state};
 pub use status::{has_warning, link, warning_codes};
 pub use traffic::{
-    Conversation, ECHO_PORT, Echo, datagram_socket, echo_connections, pattern, pings, tcp_seen_as, udp_seen_as,
+    Conversation, ECHO_PORT, Echo, ask, datagram_socket, echo_connections, pattern, pings, tcp_seen_as, udp_seen_as,
 };
 pub use wait::{PATIENCE, wait_for, wait_until};

@@ -135,6 +135,16 @@ impl Site {
         Some(site)
     }
 
+    /// A further host on a new interface of the router. The subnets are given as `192.168.51` and `fd00:51`; the
+    /// router has the first address of each, and the host has `number`.
+    pub fn add_host(&self, interface: &str, v4: &str, v6: &str, number: u8) -> Namespace {
+        let (host, subnet) = (namespace(false), Subnet::new(v4, v6));
+        self.router.veth(interface, &host, "eth0").unwrap();
+        self.router.ip(&subnet.assign(interface, 1)).unwrap();
+        host.ip(&(subnet.assign("eth0", number) + &subnet.default_routes("eth0", 100))).unwrap();
+        host
+    }
+
     fn subnet(&self, link: usize) -> Subnet {
         let number = if self.plans[link].same_subnet { 8 } else { 100 + link };
         Subnet(format!("192.168.{number}"), format!("fd00:{number}"))

@@ -134,7 +134,11 @@ pub fn datagram_socket(from: &Namespace, to: IpAddr) -> io::Result<UdpSocket> {
 
 /// The address from which the [`Echo`] at `to` sees a datagram from a new socket.
 pub fn udp_seen_as(from: &Namespace, to: IpAddr) -> io::Result<IpAddr> {
-    let socket = datagram_socket(from, to)?;
+    ask(&datagram_socket(from, to)?)
+}
+
+/// The address from which an [`Echo`] sees the next datagram of this socket.
+pub fn ask(socket: &UdpSocket) -> io::Result<IpAddr> {
     socket.send(b"?")?;
     let mut reply = [0; 128];
     let length = socket.recv(&mut reply)?;

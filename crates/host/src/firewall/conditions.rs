@@ -1,30 +1,37 @@
-//! A [`Rule`] as an nftables match.
+//! [`Traffic`] as nftables matches.
 
 use std::ops::RangeInclusive;
 
 use super::Origin;
-use super::syntax::{braces, header, nfproto, of_family, quoted};
-use crate::Rule;
+use super::syntax::{braces, ethernet, header, nfproto, of_family, quoted};
+use crate::Traffic;
 use crate::routing::Family;
 use crate::site::Site;
 
-/// The rule's conditions for one family, or `None` if no such flow can meet them.
-pub(super) fn conditions(site: &Site, rule: &Rule, origin: Origin, family: Family) -> Option<String> {
+const WITH_PORTS: [u8; 2] = [libc::IPPROTO_TCP as u8, libc::IPPROTO_UDP as u8];
+
+/// A rule for each family in which such traffic can exist, ending in `verdict`.
+pub(super) fn matching(site: &Site, traffic: &Traffic, origin: Origin, verdict: &str) -> Vec<String> {
+    let matches = Family::BOTH.into_iter().filter_map(|family| conditions(site, traffic, origin, family));
+    matches.map(|conditions| format!("{conditions} {verdict}")).collect()
+}
+
+fn conditions(site: &Site, traffic: &Traffic, origin: Origin, family: Family) -> Option<String> {
     let ip = header(family);
-    let has_ports = !rule.ports.is_empty() || !rule.source_ports.is_empty();
-    let protocols = if has_ports && rule.protocols.is_empty() { &[6, 17] } else { rule.protocols.as_slice() };
+    let asked =
+        if traffic.protocols.is_empty() && !traffic.ports.is_empty() { &WITH_PORTS[..] } else { &traffic.protocols };
+    // Where another protocol has other bytes, they must not pass for a port.
+    let protocols = asked.iter().filter(|protocol| traffic.ports.is_empty() || WITH_PORTS.contains(protocol));
     let from_lan = |values: Vec<String>| if origin == Origin::Lan { values } else { Vec::new() };
-    let macs = rule.macs.iter().map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":")).collect();
-    let interfaces = site.matching(&rule.interfaces).into_iter().map(quoted).collect();
+    let interfaces = site.matching(&traffic.interfaces).into_iter().map(quoted).collect();
     let clauses = [
-        ("iifname".into(), rule.interfaces.len(), from_lan(interfaces)),
-        ("ether saddr".into(), rule.macs.len(), from_lan(macs)),
-        (format!("{ip} saddr"), rule.sources.len(), of_family(&rule.sources, family)),
-        (format!("{ip} daddr"), rule.destinations.len(), of_family(&rule.destinations, family)),
-        (format!("{ip} dscp"), rule.dscp.len(), rule.dscp.iter().map(u8::to_string).collect()),
-        ("meta l4proto".into(), protocols.len(), protocols.iter().map(u8::to_string).collect()),
-        ("th sport".into(), rule.source_ports.len(), port_ranges(&rule.source_ports)),
-        ("th dport".into(), rule.ports.len(), port_ranges(&rule.ports)),
+        ("iifname".into(), traffic.interfaces.len(), from_lan(interfaces)),
+        ("ether saddr".into(), traffic.macs.len(), from_lan(traffic.macs.iter().map(ethernet).collect())),
+        (format!("{ip} saddr"), traffic.sources.len(), of_family(&traffic.sources, family)),
+        (format!("{ip} daddr"), traffic.destinations.len(), of_family(&traffic.destinations, family)),
+        (format!("{ip} dscp"), traffic.dscp.len(), traffic.dscp.iter().map(u8::to_string).collect()),
+        ("meta l4proto".into(), asked.len(), protocols.map(u8::to_string).collect()),
+        ("th dport".into(), traffic.ports.len(), traffic.ports.iter().map(port_range).collect()),
     ];
     let mut text = nfproto(family).to_owned();
     for (field, _, values) in clauses.into_iter().filter(|(_, asked, _)| *asked > 0) {
@@ -36,10 +43,9 @@ pub(super) fn conditions(site: &Site, rule: &Rule, origin: Origin, family: Famil
     Some(text)
 }
 
-fn port_ranges(ranges: &[RangeInclusive<u16>]) -> Vec<String> {
-    let text = |range: &RangeInclusive<u16>| match range.clone().into_inner() {
+fn port_range(range: &RangeInclusive<u16>) -> String {
+    match range.clone().into_inner() {
         (first, last) if first == last => first.to_string(),
         (first, last) => format!("{first}-{last}"),
-    };
-    ranges.iter().map(text).collect()
+    }
 }

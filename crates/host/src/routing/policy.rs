@@ -2,7 +2,6 @@ use std::{fmt, io};
 
 use ipnet::IpNet;
 use netlink_packet_core::Parseable;
-use netlink_packet_route::IpProtocol;
 use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
 
 use super::Family;
@@ -17,9 +16,10 @@ pub struct Policy {
     pub source: Option<IpNet>,
     /// Compared under [`mark::MASK`].
     pub mark: Option<u32>,
-    /// Only for packets that this machine sends.
-    pub own: bool,
-    pub tcp: bool,
+    /// The interface that a packet came in by; `lo` for those that this machine sends.
+    pub from_interface: Option<String>,
+    /// An IP protocol number.
+    pub protocol: Option<u8>,
     pub target: Target,
 }
 
@@ -32,7 +32,7 @@ pub enum Target {
 
 impl Policy {
     pub fn new(family: Family, priority: u32, target: Target) -> Self {
-        Self { family, priority, source: None, mark: None, own: false, tcp: false, target }
+        Self { family, priority, source: None, mark: None, from_interface: None, protocol: None, target }
     }
 
     /// Those of `all` that share this rule's place in the order.
@@ -65,8 +65,8 @@ impl Policy {
                 RuleAttribute::FwMark(mark) => policy.mark = Some(*mark),
                 // The kernel leaves out a mark of zero.
                 RuleAttribute::FwMask(_) => policy.mark = policy.mark.or(Some(0)),
-                RuleAttribute::Iifname(_) => policy.own = true,
-                RuleAttribute::IpProtocol(_) => policy.tcp = true,
+                RuleAttribute::Iifname(name) => policy.from_interface = Some(name.clone()),
+                RuleAttribute::IpProtocol(protocol) => policy.protocol = Some((*protocol).into()),
                 RuleAttribute::Table(number) => table = *number,
                 RuleAttribute::Goto(priority) => goto = Some(*priority),
                 _ => {}
@@ -87,8 +87,8 @@ impl Policy {
         if let Some(mark) = self.mark {
             attributes.extend([RuleAttribute::FwMark(mark), RuleAttribute::FwMask(mark::MASK)]);
         }
-        attributes.extend(self.own.then(|| RuleAttribute::Iifname("lo".into())));
-        attributes.extend(self.tcp.then_some(RuleAttribute::IpProtocol(IpProtocol::Tcp)));
+        attributes.extend(self.from_interface.clone().map(RuleAttribute::Iifname));
+        attributes.extend(self.protocol.map(|number| RuleAttribute::IpProtocol(number.into())));
         match self.target {
             Target::Table(table) => attributes.push(RuleAttribute::Table(table)),
             Target::Goto(priority) => {
@@ -107,8 +107,8 @@ impl fmt::Display for Policy {
             Some(format!("priority {}", self.priority)),
             self.source.map(|source| format!("from {source}")),
             self.mark.map(|mark| format!("fwmark {mark:#x}/{:#x}", mark::MASK)),
-            self.own.then(|| "iif lo".into()),
-            self.tcp.then(|| "ipproto tcp".into()),
+            self.from_interface.as_ref().map(|name| format!("iif {name}")),
+            self.protocol.map(|number| format!("ipproto {number}")),
             Some(match self.target {
                 Target::Table(table) => format!("table {table}"),
                 Target::Goto(priority) => format!("goto {priority}"),

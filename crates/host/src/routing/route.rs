@@ -4,7 +4,7 @@ use std::{fmt, io};
 use ipnet::IpNet;
 use netlink_packet_core::Parseable;
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteScope, RouteType, RouteVia,
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteProtocol, RouteScope, RouteType, RouteVia,
 };
 
 use super::{Family, Owner};
@@ -21,6 +21,8 @@ pub struct Route {
     /// The address that sockets without one send from.
     pub source: Option<IpAddr>,
     pub metric: u32,
+    /// Replaces the device's.
+    pub mtu: Option<u32>,
     pub protocol: u8,
 }
 
@@ -31,21 +33,26 @@ pub enum Kind {
     /// Ends the lookup in this table, and goes on with the next rule.
     Throw,
     Unreachable,
+    /// Drops without a word, so that senders try again.
+    Blackhole,
 }
 
-const KINDS: [(Kind, RouteType); 4] = [
+const KINDS: [(Kind, RouteType); 5] = [
     (Kind::Unicast, RouteType::Unicast),
     (Kind::Local, RouteType::Local),
     (Kind::Throw, RouteType::Throw),
     (Kind::Unreachable, RouteType::Unreachable),
+    (Kind::Blackhole, RouteType::BlackHole),
 ];
 
 impl Route {
     pub const MAIN: u32 = libc::RT_TABLE_MAIN as u32;
+    /// The kernel lowers a greater MTU to this.
+    pub(crate) const MOST_MTU: u32 = 65520;
 
     pub fn new(table: u32, kind: Kind, destination: IpNet) -> Self {
         // IPv6 rewrites a metric of zero, and the route would then never look installed.
-        Self { table, destination, kind, device: None, gateway: None, source: None, metric: 1, protocol: 0 }
+        Self { table, destination, kind, device: None, gateway: None, source: None, metric: 1, mtu: None, protocol: 0 }
     }
 
     pub fn through(table: u32, destination: IpNet, device: u32) -> Self {
@@ -73,6 +80,18 @@ impl Route {
 
     pub fn is_default(&self) -> bool {
         self.destination.prefix_len() == 0
+    }
+
+    /// Whether it came from a DHCP server or a router advertisement, and says so.
+    pub(crate) fn is_pushed(&self) -> bool {
+        matches!(self.protocol.into(), RouteProtocol::Dhcp | RouteProtocol::Ra)
+    }
+
+    pub(crate) fn is_link_local(&self) -> bool {
+        match self.destination.addr() {
+            IpAddr::V4(address) => address.is_link_local(),
+            IpAddr::V6(address) => address.is_unicast_link_local(),
+        }
     }
 
     pub(crate) fn is_foreign_unicast(&self) -> bool {
@@ -121,6 +140,12 @@ impl Route {
                 RouteAttribute::Oif(index) if matches!(kind, Kind::Unicast | Kind::Local) => {
                     route.device = Some(*index)
                 }
+                RouteAttribute::Metrics(metrics) => {
+                    route.mtu = metrics.iter().find_map(|metric| match metric {
+                        RouteMetric::Mtu(mtu) => Some(*mtu),
+                        _ => None,
+                    })
+                }
                 RouteAttribute::MultiPath(list) => hops = list,
                 _ => {}
             }
@@ -151,6 +176,7 @@ impl Route {
         attributes.push(RouteAttribute::Priority(self.metric));
         attributes.push(RouteAttribute::Destination(self.destination.addr().into()));
         attributes.extend(self.device.map(RouteAttribute::Oif));
+        attributes.extend(self.mtu.map(|mtu| RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)])));
         attributes.extend(self.source.map(|source| RouteAttribute::PrefSource(source.into())));
         attributes.extend(self.gateway.map(|gateway| match (self.family(), gateway) {
             (Family::V4, IpAddr::V6(gateway)) => RouteAttribute::Via(RouteVia::Inet6(gateway)),
@@ -166,6 +192,7 @@ impl Route {
             Kind::Local => "local ",
             Kind::Throw => "throw ",
             Kind::Unreachable => "unreachable ",
+            Kind::Blackhole => "blackhole ",
         };
         let via = self.gateway.map(|gateway| format!(" via {gateway} onlink")).unwrap_or_default();
         let device = device.map(|name| format!(" dev {name}")).unwrap_or_default();

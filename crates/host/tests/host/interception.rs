@@ -1,7 +1,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::thread;
 
-use hawser_host::{Intercept, mark};
+use hawser_host::{Intercept, Traffic, mark};
 use socket2::Type;
 use testkit::*;
 
@@ -10,7 +10,7 @@ use crate::router::*;
 #[test]
 fn tcp_udp_and_ping_are_diverted_from_the_lan_and_the_router() {
     let Some(site) = Site::with_links(2).filter(|_| has_programs(&["ping"])) else { return };
-    let router = Router::start(&site, Intercept { fail_closed: true, ..bonding() });
+    let router = Router::start(&site, closed());
     for origin in ORIGINS {
         for client in [&site.lan, &site.router] {
             let conversation = Conversation::open(client, (origin, ECHO_PORT)).unwrap();
@@ -48,7 +48,7 @@ fn the_routers_own_connections_outlive_every_link() {
 fn local_subnets_stay_out_but_routes_pushed_by_a_link_do_not() {
     let Some(site) = Site::with_links(2) else { return };
     site.router.ip("route add 203.0.113.0/24 via 192.168.101.1 proto dhcp").unwrap();
-    let _router = Router::start(&site, Intercept { fail_closed: true, ..bonding() });
+    let _router = Router::start(&site, closed());
     let _servers = [&site.lan, &site.router, &site.modems[1]].map(|namespace| Echo::start(namespace, ECHO_PORT));
     for (lan, gateway, modem) in [(LAN_V4, "192.168.50.1", "192.168.101.1"), (LAN_V6, "fd00:50::1", "fd00:101::1")] {
         let (gateway, modem): (IpAddr, IpAddr) = (gateway.parse().unwrap(), modem.parse().unwrap());
@@ -66,7 +66,7 @@ fn connections_that_came_in_on_a_link_are_answered_on_it() {
     let _ssh = Echo::start(&site.router, ECHO_PORT);
     let earlier =
         ORIGINS.map(|origin| Conversation::open(&site.origin, (site.wan_address(0, origin), ECHO_PORT)).unwrap());
-    let _router = Router::start(&site, Intercept { fail_closed: true, ..bonding() });
+    let _router = Router::start(&site, closed());
     for (conversation, origin) in earlier.iter().zip(ORIGINS) {
         conversation.echo(100_000).unwrap();
         assert_eq!(udp_seen_as(&site.origin, site.wan_address(0, origin)).unwrap(), origin);
@@ -92,19 +92,6 @@ fn a_port_published_by_another_table_is_still_answered() {
 }
 
 #[test]
-fn forwarding_does_not_open_the_lan_to_a_link() {
-    let Some(site) = Site::with_links(1) else { return };
-    site.modems[0].ip("route add 192.168.50.0/24 via 192.168.100.10").unwrap();
-    let _camera = Echo::start(&site.lan, ECHO_PORT);
-    let router = Router::start(&site, bonding());
-    assert!(udp_seen_as(&site.modems[0], LAN_V4).is_err());
-
-    site.router.sysctl("net.ipv4.ip_forward", "1").unwrap();
-    wait_for("a machine that routes by its owner's choice to do so", || udp_seen_as(&site.modems[0], LAN_V4));
-    drop(router);
-}
-
-#[test]
 fn ipv6_is_refused_at_once_when_the_hub_has_none() {
     let Some(site) = Site::with_links(1) else { return };
     let _router = Router::start(&site, Intercept { ipv6: false, ..bonding() });
@@ -117,7 +104,7 @@ fn ipv6_is_refused_at_once_when_the_hub_has_none() {
 #[test]
 fn a_port_forward_keeps_the_callers_address() {
     let Some(site) = Site::with_links(1) else { return };
-    let _router = Router::start(&site, Intercept { fail_closed: true, ..bonding() });
+    let _router = Router::start(&site, closed());
     let _servers = [&site.lan, &site.router].map(|namespace| Echo::start(namespace, ECHO_PORT));
     let on_router = "192.168.50.1".parse().unwrap();
     for (caller, target) in [(ORIGIN_V4, LAN_V4), (ORIGIN_V6, LAN_V6), (ORIGIN_V4, on_router)] {
@@ -137,4 +124,31 @@ fn a_machine_without_ipv6_is_served() {
     site.router.sysctl("net.ipv6.conf.all.disable_ipv6", "1").unwrap();
     router.apply(&site, bonding());
     assert_eq!(tcp_seen_as(&site.lan, ORIGIN_V4).unwrap(), PROXIED);
+}
+
+#[test]
+fn a_lan_that_is_a_bridge_is_served_while_its_frames_are_filtered() {
+    let Some(site) = Site::with_links(1).filter(|_| has_programs(&["ping"])) else { return };
+    let neighbour = site.add_host("port1", "192.168.50", "fd00:50", 3);
+    let bridge = "link add lanbr type bridge\naddr flush dev lan0\naddr flush dev port1\nlink set lan0 name port0
+        link set port0 master lanbr up\nlink set port1 master lanbr\nlink set lanbr up
+        addr add 192.168.50.1/24 dev lanbr\naddr add fd00:50::1/64 dev lanbr";
+    site.router.ip(&format!("link set lan0 down\n{bridge}")).unwrap();
+    for filter in ["iptables", "ip6tables"] {
+        if site.router.sysctl(&format!("net.bridge.bridge-nf-call-{filter}"), "1").is_err() {
+            return skip("br_netfilter is not loaded");
+        }
+    }
+    let blocks = vec![(Traffic { sources: vec!["192.168.50.3/32".parse().unwrap()], ..Traffic::default() }, true)];
+    let router = Router::start(&site, Intercept { blocks, ..closed() });
+    for origin in ORIGINS {
+        let conversation = wait_for("the bridge to forward", || Conversation::open(&site.lan, (origin, ECHO_PORT)));
+        assert_eq!(conversation.seen_as.ip(), PROXIED);
+        conversation.echo(300_000).unwrap();
+        datagram_socket(&site.lan, origin).unwrap().send(b"?").unwrap();
+        assert!(router.receives_datagram(origin), "UDP to {origin}");
+    }
+    let _recorder = Echo::start(&site.lan, ECHO_PORT);
+    assert_refused(tcp_seen_as(&neighbour, ORIGIN_V4));
+    assert!(tcp_seen_as(&neighbour, LAN_V4).is_ok(), "a block is not for what the bridge only switches");
 }

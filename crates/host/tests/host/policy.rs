@@ -1,21 +1,27 @@
-use hawser_host::{Action, Intercept, Mode, Rule};
+use std::io::ErrorKind;
+
+use hawser_host::{Exit, Intercept, Mode, Traffic};
 use testkit::*;
 
 use crate::router::*;
 
-fn bypass(link: &str) -> Action {
-    Action::Bypass { link: Some(link.into()) }
+fn bypassing(traffic: Traffic, link: &str) -> Intercept {
+    Intercept { bypasses: vec![(traffic, Some(vec![link.into()]))], ..closed() }
 }
 
-fn with_rules(rules: impl Into<Vec<Rule>>) -> Intercept {
-    Intercept { rules: rules.into(), fail_closed: true, ..bonding() }
+fn blocking(blocks: impl Into<Vec<(Traffic, bool)>>) -> Intercept {
+    Intercept { blocks: blocks.into(), ..closed() }
+}
+
+fn direct(links: &[&str]) -> Intercept {
+    Intercept { mode: Mode::Direct, exits: exits(links), ..bonding() }
 }
 
 #[test]
 fn a_bypass_leaves_by_its_link_also_after_a_flap() {
     let Some(site) = Site::with_links(2) else { return };
-    let rule = Rule { ports: vec![6999..=7000, 7000..=7005], action: bypass("wan1"), ..Rule::default() };
-    let router = Router::start(&site, with_rules([rule]));
+    let traffic = Traffic { ports: vec![6999..=7000, 7000..=7005], ..Traffic::default() };
+    let router = Router::start(&site, bypassing(traffic, "wan1"));
     let assert_bypassed = || {
         for origin in ORIGINS {
             for client in [&site.lan, &site.router] {
@@ -41,9 +47,8 @@ fn a_bypass_leaves_by_its_link_also_after_a_flap() {
 fn a_bypass_reaches_one_of_two_modems_with_the_same_address() {
     let Some(site) = Site::new(&[LinkPlan::SAME_SUBNET; 2]) else { return };
     let _page = Echo::start(&site.modems[1], ECHO_PORT);
-    let rule =
-        Rule { destinations: vec!["192.168.8.1/32".parse().unwrap()], action: bypass("wan1"), ..Rule::default() };
-    let _router = Router::start(&site, with_rules([rule]));
+    let traffic = Traffic { destinations: vec!["192.168.8.1/32".parse().unwrap()], ..Traffic::default() };
+    let _router = Router::start(&site, bypassing(traffic, "wan1"));
     assert_eq!(tcp_seen_as(&site.lan, "192.168.8.1".parse().unwrap()).unwrap(), site.wan_address(1, LAN_V4));
 }
 
@@ -52,19 +57,21 @@ fn the_first_rule_whose_conditions_all_hold_decides() {
     let Some(site) = Site::with_links(1) else { return };
     site.lan.ip("link set eth0 address 02:00:00:00:00:07").unwrap();
     let router = Router::start(&site, bonding());
-    let block = Rule { action: Action::Block, ..Rule::default() };
     let subnets = |text: &[&str]| text.iter().map(|subnet| subnet.parse().unwrap()).collect::<Vec<_>>();
     let cases = [
-        (Rule { macs: vec![[2, 0, 0, 0, 0, 7]], ..block.clone() }, [true, true, false]),
-        (Rule { macs: vec![[2, 0, 0, 0, 0, 8]], ..block.clone() }, [false, false, false]),
-        (Rule { interfaces: vec!["l?n0".into()], ..block.clone() }, [true, true, false]),
-        (Rule { interfaces: vec!["absent".into()], ..block.clone() }, [false, false, false]),
-        (Rule { sources: subnets(&["192.168.50.2/24", "192.168.50.2/32"]), ..block.clone() }, [true, false, false]),
-        (Rule { destinations: subnets(&["2001:db8::/32"]), ..block.clone() }, [false, true, false]),
-        (Rule { protocols: vec![17], ports: vec![7000..=7000], ..block.clone() }, [false, false, false]),
-        (Rule { protocols: vec![6], source_ports: vec![1024..=65535], ..block.clone() }, [true, true, true]),
-        (Rule { dscp: vec![0], ..block.clone() }, [true, true, true]),
-        (Rule { dscp: vec![46], ..block.clone() }, [false, false, false]),
+        (Traffic { macs: vec![[2, 0, 0, 0, 0, 7]], ..Traffic::default() }, [true, true, false]),
+        (Traffic { macs: vec![[2, 0, 0, 0, 0, 8]], ..Traffic::default() }, [false, false, false]),
+        (Traffic { interfaces: vec!["l?n0".into()], ..Traffic::default() }, [true, true, false]),
+        (Traffic { interfaces: vec!["absent".into()], ..Traffic::default() }, [false, false, false]),
+        (
+            Traffic { sources: subnets(&["192.168.50.2/24", "192.168.50.2/32"]), ..Traffic::default() },
+            [true, false, false],
+        ),
+        (Traffic { destinations: subnets(&["2001:db8::/32"]), ..Traffic::default() }, [false, true, false]),
+        (Traffic { protocols: vec![17], ports: vec![7000..=7000], ..Traffic::default() }, [false, false, false]),
+        (Traffic { protocols: vec![1, 6], ports: vec![7000..=7000], ..Traffic::default() }, [true, true, true]),
+        (Traffic { dscp: vec![0], ..Traffic::default() }, [true, true, true]),
+        (Traffic { dscp: vec![46], ..Traffic::default() }, [false, false, false]),
     ];
     let refused = || {
         let flows = [(&site.lan, ORIGIN_V4), (&site.lan, ORIGIN_V6), (&site.router, ORIGIN_V4)];
@@ -73,10 +80,13 @@ fn the_first_rule_whose_conditions_all_hold_decides() {
         })
     };
     for (rule, expected) in cases {
-        router.apply(&site, with_rules([rule.clone()]));
+        router.apply(&site, blocking([(rule.clone(), true)]));
         assert_eq!(refused(), expected, "{rule:?}");
     }
-    router.apply(&site, with_rules([Rule { sources: vec![LAN_V4.into()], ..Rule::default() }, block]));
+    router.apply(
+        &site,
+        blocking([(Traffic { sources: vec![LAN_V4.into()], ..Traffic::default() }, false), (Traffic::default(), true)]),
+    );
     assert_eq!(refused(), [false, true, true]);
 }
 
@@ -87,22 +97,52 @@ fn without_a_hub_new_flows_go_direct_or_are_refused_and_old_ones_stay() {
     let bonded = Conversation::open(&site.lan, (ORIGIN_V4, ECHO_PORT)).unwrap();
     let flows = ORIGINS.into_iter().flat_map(|origin| [(&site.lan, origin), (&site.router, origin)]);
 
-    for (link, number) in [(None, 0), (Some("wan1".into()), 1)] {
-        router.apply(&site, Intercept { mode: Mode::Direct { link }, ..bonding() });
+    for (link, number) in [("wan0", 0), ("wan1", 1)] {
+        router.apply(&site, direct(&[link]));
         for (client, origin) in flows.clone() {
             assert_eq!(tcp_seen_as(client, origin).unwrap(), site.public_address(number, origin));
             assert_eq!(udp_seen_as(client, origin).unwrap(), site.public_address(number, origin));
         }
     }
-    let direct = Conversation::open(&site.lan, (ORIGIN_V4, ECHO_PORT)).unwrap();
+    let unbonded = Conversation::open(&site.lan, (ORIGIN_V4, ECHO_PORT)).unwrap();
     bonded.echo(1000).unwrap();
 
-    router.apply(&site, Intercept { mode: Mode::Block, ..bonding() });
+    router.apply(&site, Intercept { exits: exits(&["wan0", "wan1"]), ..bonding() });
+    unbonded.echo(1000).unwrap();
+
+    router.apply(&site, Intercept { mode: Mode::Block, ..closed() });
     flows.for_each(|(client, origin)| assert_refused(tcp_seen_as(client, origin)));
     bonded.echo(1000).unwrap();
+    assert_eq!(unbonded.echo(1000).unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
 
-    router.apply(&site, bonding());
-    direct.echo(1000).unwrap();
+#[test]
+fn open_flows_leave_a_link_that_is_no_longer_meant_for_them() {
+    let Some(site) = Site::with_links(2) else { return };
+    let router = Router::start(&site, bonding());
+    let dear = Exit { interface: "wan1".into(), keeps_connections: false };
+    let anything = Traffic::default();
+    let changes = [
+        Intercept { exits: [exits(&["wan0"]), vec![dear]].concat(), ..direct(&[]) },
+        Intercept { confinements: vec![(anything.clone(), vec!["wan0".into()])], ..direct(&["wan1", "wan0"]) },
+        direct(&["wan0"]),
+    ];
+    for change in changes {
+        for (client, origin) in [(&site.lan, ORIGIN_V4), (&site.lan, ORIGIN_V6), (&site.router, ORIGIN_V4)] {
+            router.apply(&site, direct(&["wan1"]));
+            let (download, call) =
+                (Conversation::open(client, (origin, ECHO_PORT)).unwrap(), datagram_socket(client, origin).unwrap());
+            assert_eq!(ask(&call).unwrap(), site.public_address(1, origin));
+            router.apply(&site, change.clone());
+            assert!(download.echo(1000).is_err(), "{change:?}");
+            // The first datagram makes the kernel forget the old address.
+            let _ = call.send(b"?");
+            assert_eq!(ask(&call).unwrap(), site.public_address(0, origin), "{change:?}");
+        }
+    }
+    let download = Conversation::open(&site.lan, (ORIGIN_V4, ECHO_PORT)).unwrap();
+    router.apply(&site, Intercept { blocks: vec![(anything, true)], ..direct(&["wan0"]) });
+    assert_eq!(download.echo(1000).unwrap_err().kind(), ErrorKind::ConnectionReset);
 }
 
 #[test]
@@ -113,7 +153,7 @@ fn a_udp_flow_moves_out_of_the_bond_and_back() {
     call.send(b"?").unwrap();
     assert!(router.receives_datagram(ORIGIN_V4));
 
-    router.apply(&site, Intercept { mode: Mode::Direct { link: None }, ..bonding() });
+    router.apply(&site, direct(&["wan0"]));
     call.send(b"?").unwrap();
     call.recv(&mut [0; 64]).unwrap();
 
@@ -123,9 +163,18 @@ fn a_udp_flow_moves_out_of_the_bond_and_back() {
 }
 
 #[test]
-fn a_crash_fails_open_by_default() {
-    let Some(site) = Site::with_links(1) else { return };
-    crash(&site, bonding());
+fn a_crash_can_fail_open_and_the_rules_still_hold() {
+    let Some(site) = Site::with_links(2).filter(|_| has_programs(&["ping"])) else { return };
+    let udp = Traffic { protocols: vec![17], ..Traffic::default() };
+    let blocks = vec![(Traffic { ports: vec![80..=80], ..Traffic::default() }, true)];
+    let (exits, confinements) = (exits(&["wan0", "wan1"]), vec![(udp, vec!["wan1".into()])]);
+    crash(&site, Intercept { blocks, engine_blocks: true, exits, confinements, ..bonding() });
+    let _web = Echo::start(&site.origin, 80);
+    for origin in ORIGINS {
+        assert_eq!(udp_seen_as(&site.lan, origin).unwrap(), site.public_address(1, origin));
+        assert_refused(Conversation::open(&site.lan, (origin, 80)).map(drop));
+        assert!(pings(&site.lan, origin));
+    }
     for origin in ORIGINS {
         for client in [&site.lan, &site.router] {
             assert_eq!(tcp_seen_as(client, origin).unwrap(), site.public_address(0, origin));
@@ -134,12 +183,13 @@ fn a_crash_fails_open_by_default() {
 }
 
 #[test]
-fn a_crash_can_fail_closed_until_undone() {
+fn a_crash_fails_closed_until_undone() {
     let Some(site) = Site::with_links(1) else { return };
-    crash(&site, Intercept { fail_closed: true, ..bonding() });
+    crash(&site, closed());
     for origin in ORIGINS {
         assert_refused(tcp_seen_as(&site.lan, origin));
-        assert_eq!(udp_seen_as(&site.router, origin).unwrap_err().kind(), std::io::ErrorKind::PermissionDenied);
+        assert_refused(tcp_seen_as(&site.router, origin));
+        assert!(udp_seen_as(&site.router, origin).is_err());
     }
     assert!(undo(&site).unwrap());
     assert_eq!(tcp_seen_as(&site.router, ORIGIN_V4).unwrap(), site.public_address(0, ORIGIN_V4));

@@ -32,7 +32,7 @@ fn stopping_restores_everything() {
 fn undo_restores_everything_after_two_crashes() {
     let Some((site, before)) = lived_in_site() else { return };
     crash(&site, bonding());
-    crash(&site, bonding());
+    crash(&site, closed());
     assert!(matches!(site.lan.run(|| hawser_host::undo(site.dir.path())).unwrap(), Err(Error::OtherNamespace(_))));
     assert!(undo(&site).unwrap());
     assert_network_state(&site.router, &before);
@@ -82,6 +82,23 @@ fn what_another_program_deletes_comes_back() {
         wait_until(deletion, || (network_state(&site.router), site.router.sh("ip -6 rule").unwrap()) == installed);
     }
     assert_eq!(tcp_seen_as(&site.lan, ORIGIN_V4).unwrap(), PROXIED);
+}
+
+#[test]
+fn a_deleted_device_comes_back() {
+    let Some(site) = Site::with_links(1).filter(|_| has_programs(&["ping"])) else { return };
+    let router = Router::start(&site, closed());
+    site.router.ip("link del hawser0").unwrap();
+    wait_for("the device to return", || site.router.ip("link show hawser0"));
+    // This waits for the rest of the repair.
+    router.host.links();
+    for origin in ORIGINS {
+        assert_eq!(tcp_seen_as(&site.lan, origin).unwrap(), PROXIED);
+        std::thread::scope(|scope| {
+            scope.spawn(|| router.answer_ping());
+            assert!(pings(&site.lan, origin), "ping to {origin}");
+        });
+    }
 }
 
 #[test]

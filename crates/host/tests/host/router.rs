@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use hawser_host::{Desired, Host, Intercept, Link, Scope, TPROXY_PORT};
+use hawser_host::{Desired, Exit, Host, Intercept, Link, Scope, TPROXY_PORT};
 use socket2::{Domain, Socket, Type};
 use testkit::{Conversation, ECHO_PORT, ORIGIN_V4, ORIGIN_V6, Site, echo_connections, wait_for, wait_until};
 
@@ -23,7 +23,16 @@ struct Proxy {
 }
 
 pub fn bonding() -> Intercept {
-    Intercept { lan: vec!["lan*".into()], ipv6: true, ..Intercept::default() }
+    Intercept { lan: vec!["lan*".into()], ipv6: true, exits: exits(&["wan0"]), ..Intercept::default() }
+}
+
+/// As by default, nothing goes direct after a crash.
+pub fn closed() -> Intercept {
+    Intercept { fail_closed: true, ..bonding() }
+}
+
+pub fn exits(interfaces: &[&str]) -> Vec<Exit> {
+    interfaces.iter().map(|name| Exit { interface: name.to_string(), keeps_connections: true }).collect()
 }
 
 pub fn desired(intercept: Intercept) -> Desired {
@@ -114,7 +123,8 @@ fn echo_reply(mut packet: Vec<u8>) -> Option<Vec<u8>> {
 /// Starts a router, and leaves the machine as its crash would.
 pub fn crash(site: &Site, intercept: Intercept) {
     drop(Router::start(site, intercept));
-    wait_until("the TUN device to go", || site.router.ip("link show hawser0").is_err());
+    let is_held = || site.router.ip("link show hawser0").is_ok_and(|device| device.contains("LOWER_UP"));
+    wait_until("the TUN device to be let go", || !is_held());
 }
 
 pub fn undo(site: &Site) -> hawser_host::Result<bool> {

@@ -3,7 +3,8 @@
 use proxy::Protocol;
 
 use super::Site;
-use crate::config::{Bypass, EngineKind, Match, Rule, WithoutHub};
+use super::links::Link;
+use crate::config::{EngineKind, Interface, Match, Rule, WithoutHub};
 use crate::engine;
 use crate::status::State;
 
@@ -36,58 +37,70 @@ impl Site {
         if !self.intercepting {
             return host::Desired { links, scope: host::Scope::Watch };
         }
-        let mut rules: Vec<_> = config.bypasses.iter().map(|bypass| self.bypass_rule(bypass)).collect();
-        // The bond's data path enforces blocks, but does not see what goes out directly.
-        if self.state() == State::Direct || config.engine == EngineKind::Mptcp {
-            rules.extend(config.rules.iter().filter_map(block_rule));
-        }
-        let mode = match self.state() {
-            State::Direct => host::Mode::Direct { link: self.links.best_for_direct() },
-            State::Blocked => host::Mode::Block,
-            _ => host::Mode::Bond,
-        };
+        let names = |interfaces: &[Interface]| interfaces.iter().map(|interface| interface.0.clone()).collect();
+        let blocks = config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), rule.block?)));
+        let confinements =
+            config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), self.interfaces_of(rule.links.as_ref()?))));
+        // A link that was turned off stays within reach of a bypass that names it, for its modem's page.
+        let bypasses = config.bypasses.iter().map(|bypass| {
+            let macs = bypass.macs.iter().map(|mac| mac.0).collect();
+            let link = bypass.link.as_ref().map(|word| self.interfaces_of(std::slice::from_ref(word)));
+            (host::Traffic { macs, ..traffic(&bypass.traffic) }, link)
+        });
         let intercept = host::Intercept {
-            lan: config.lan.iter().map(|interface| interface.0.clone()).collect(),
-            mode,
+            lan: names(&config.lan),
+            isolated: names(&config.isolated),
+            mode: match self.state() {
+                State::Direct => host::Mode::Direct,
+                State::Blocked => host::Mode::Block,
+                _ => host::Mode::Bond,
+            },
             fail_closed: config.without_hub != WithoutHub::Direct,
             ipv6: self.hubs.ipv6.unwrap_or(false),
-            rules,
+            exits: self.exits(),
+            blocks: blocks.collect(),
+            engine_blocks: config.engine == EngineKind::Bond,
+            bypasses: bypasses.collect(),
+            confinements: confinements.collect(),
         };
         host::Desired { links, scope: host::Scope::Intercept(intercept) }
     }
 
-    fn bypass_rule(&self, bypass: &Bypass) -> host::Rule {
-        let device = match &bypass.link {
-            None => self.links.best_for_direct(),
-            // A link that was turned off stays within reach of a rule that names it, for its modem's page.
-            Some(word) => {
-                let named = self.links.current.iter().filter(|link| link.is_called(word) && link.is_ready());
-                named.filter_map(|link| link.device.as_ref()).map(|device| device.name.clone()).next()
-            }
+    /// Connections leave a link that is dearer than the best, so that an outage's end is also the end of its bill.
+    fn exits(&self) -> Vec<host::Exit> {
+        let ranked = self.links.ranked_for_direct();
+        let price = |link: &Link| (link.entry.tier, link.entry.cost, link.entry.is_metered());
+        let best = ranked.first().map(|link| price(link));
+        let exit = |link: &Link| {
+            let interface = link.device.as_ref()?.name.clone();
+            Some(host::Exit { interface, keeps_connections: Some(price(link)) <= best })
         };
-        let action = device.map_or(host::Action::Block, |device| host::Action::Bypass { link: Some(device) });
-        host::Rule { macs: bypass.macs.iter().map(|mac| mac.0).collect(), ..host_rule(&bypass.traffic, action) }
+        ranked.iter().filter_map(|link| exit(link)).collect()
+    }
+
+    /// The interfaces of the links that any of these words mean.
+    fn interfaces_of(&self, words: &[String]) -> Vec<String> {
+        let called = self.links.current.iter().filter(|link| words.iter().any(|word| link.is_called(word)));
+        called.filter_map(|link| Some(link.device.as_ref()?.name.clone())).collect()
     }
 }
 
-fn block_rule(rule: &Rule) -> Option<host::Rule> {
-    let action = if rule.block? { host::Action::Block } else { host::Action::Bond };
-    Some(host::Rule { dscp: rule.dscp.clone(), ..host_rule(&rule.traffic, action) })
+fn rule_traffic(rule: &Rule) -> host::Traffic {
+    host::Traffic { dscp: rule.dscp.clone(), ..traffic(&rule.traffic) }
 }
 
-fn host_rule(traffic: &Match, action: host::Action) -> host::Rule {
+fn traffic(conditions: &Match) -> host::Traffic {
     let numbers = |protocol: &Protocol| match protocol {
         Protocol::Tcp => &[libc::IPPROTO_TCP][..],
         Protocol::Udp => &[libc::IPPROTO_UDP],
         Protocol::Icmp => &[libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6],
     };
-    host::Rule {
-        protocols: traffic.protocols.iter().flat_map(numbers).map(|&number| number as u8).collect(),
-        sources: traffic.sources.clone(),
-        destinations: traffic.destinations.clone(),
-        ports: traffic.ports.clone(),
-        interfaces: traffic.interfaces.iter().map(|interface| interface.0.clone()).collect(),
-        action,
-        ..host::Rule::default()
+    host::Traffic {
+        protocols: conditions.protocols.iter().flat_map(numbers).map(|&number| number as u8).collect(),
+        sources: conditions.sources.clone(),
+        destinations: conditions.destinations.clone(),
+        ports: conditions.ports.clone(),
+        interfaces: conditions.interfaces.iter().map(|interface| interface.0.clone()).collect(),
+        ..host::Traffic::default()
     }
 }
