@@ -1,0 +1,7 @@
+//! That nothing leaks and every rule holds, with the real daemons.
+
+mod model;
+mod probe;
+mod rules;
+
+const HAWSER: &str = env!("CARGO_BIN_EXE_hawser");
