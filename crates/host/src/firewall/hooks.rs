@@ -48,7 +48,7 @@ impl Table<'_> {
 
         let (forward, proxy, name) = (mark::FORWARD, mark::PROXY, tun::NAME);
         let (to_proxy, to_tun) = (set_packet_mark(mark::PROXY), set_packet_mark(mark::TUN));
-        let mut rules = [&rules!["type filter hook prerouting priority mangle;"], switched].concat();
+        let mut rules = [rules!["type filter hook prerouting priority mangle;"], switched.to_vec()].concat();
         rules.extend(rules![
             "ct mark & {MASK:#x} == {forward:#x} {to_proxy} accept",
             "iif lo meta mark & {MASK:#x} == {proxy:#x} goto from_self",
@@ -117,7 +117,7 @@ impl Table<'_> {
         self.chain("forward_from_lan", from_lan);
 
         let bonded = braces([mark::BONDED_STREAM, mark::BONDED_DATAGRAMS].map(hex));
-        let mut rules = [&rules!["type filter hook forward priority filter;"], switched].concat();
+        let mut rules = [rules!["type filter hook forward priority filter;"], switched.to_vec()].concat();
         rules.extend(rules![
             "iifname @lan goto forward_from_lan",
             "iifname \"{name}\" accept",
