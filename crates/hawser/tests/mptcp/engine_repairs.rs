@@ -105,3 +105,14 @@ fn the_follower_puts_back_endpoints_limits_and_routes() {
         wait_until(mishap, || state() == whole);
     }
 }
+
+#[test]
+fn ping_and_udp_return_after_the_tun_device_was_deleted() {
+    let Some(site) = Site::with_links(1).filter(|_| has_programs(&["ping"])) else { return };
+    let _daemons = start_dual_stack_engine(&site);
+    site.router.ip("link del hawser0").unwrap();
+    for (origin, outside) in [(ORIGIN_V4, HUB_V4), (ORIGIN_V6, HUB_V6)] {
+        assert_eq!(wait_for("UDP", || udp_seen_as(&site.lan, origin)), outside);
+        wait_until("ping", || pings(&site.lan, origin));
+    }
+}
