@@ -121,10 +121,6 @@ fn a_bridged_lan_is_matched_when_intercepted_at_the_proxy_port_and_for_a_forward
              link set port0 master lan0 up\nlink set lan0 up\n\
              addr add 192.168.50.1/24 dev lan0\naddr add fd00:50::1/64 dev lan0")
         .unwrap();
-    // Where this machine has br_netfilter, a new namespace starts with it on.
-    site.router
-        .sh("for key in /proc/sys/net/bridge/bridge-nf-call-*; do [ ! -e $key ] || echo 0 > $key; done")
-        .unwrap();
     let forwards = [(8080, LAN_V4, 25), (8081, LAN_V6, 25), (8082, LAN_V4, ECHO_PORT)]
         .map(|(port, to, at)| format!("[[forward]]\nport = {port}\nto = \"{}\"\n", SocketAddr::new(to, at)));
     let config = "[proxy]\nlisten = \"[::]:1080\"\n[[rule]]\nlan_interface = \"lan0\"\nport = 25\nblock = true\n";

@@ -19,6 +19,7 @@ fn a_hub_keeps_a_links_bytes_across_a_new_carrier_and_a_new_session() {
     router.kill();
     router.append_config("[[link]]\ninterface = \"wan0\"\ncarrier = \"tcp\"");
     router.up();
+    site.wait_for_bond();
     site.converse().echo(100_000).unwrap();
     assert_carried(1_100_000);
 
