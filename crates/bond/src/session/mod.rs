@@ -112,7 +112,7 @@ impl Session {
 
     /// Starts a new session. A router keeps its links, and the flows opened before its first handshake.
     pub(crate) fn begin(&mut self, now: Time, limits: Limits, features: u32) {
-        (self.now, self.limits) = (now, limits);
+        (self.now, self.limits, self.roster.began) = (now, limits, now);
         if self.handshakes > 0 {
             self.lose_all_flows();
             (self.notices, self.keyring, self.peer_flows) = Default::default();

@@ -17,6 +17,9 @@ const RELEASE_AT: f64 = 0.8;
 const CALLED_IN_HANDICAP: f64 = 0.03;
 /// Economy mode only asks whether a round trip is above this many seconds, so that noise does not reorder links.
 const DISTANT: f64 = 0.3;
+/// For this many seconds after a session begins, a link that has yet to answer keeps dearer ones waiting. Otherwise a
+/// dear link would carry the first traffic merely because it is nearer. It covers a satellite's first two round trips.
+const JOINING_SECONDS: f64 = 2.0;
 /// A link slower than this share of the others is not worth buffering for.
 const NEGLIGIBLE: f64 = 0.002;
 
@@ -59,6 +62,8 @@ struct Member {
 #[derive(Default)]
 pub(super) struct Roster {
     members: Vec<Member>,
+    /// When the session began.
+    pub began: Time,
     /// Soonest arrival first.
     pub views: Vec<LinkView>,
     /// The last rank that demand has called in.
@@ -76,9 +81,15 @@ pub(super) struct Roster {
 impl Roster {
     pub fn refresh(&mut self, now: Time, links: &mut [Link], options: &Options, limits: &Limits) {
         self.members.clear();
-        for link in links.iter().filter(|link| link.is_alive() && link.address.challenge().is_none()) {
+        let young = now.seconds_since(self.began) < JOINING_SECONDS;
+        for link in links.iter() {
+            let state = match link.state() {
+                state if link.is_alive() && link.address.challenge().is_none() => state,
+                state if young && state != LinkState::Off && state != LinkState::Failed => LinkState::Joining,
+                _ => continue,
+            };
             let rank = Rank::of(link, options.mode);
-            self.members.push(Member { id: link.id, rank, state: link.state(), labels: link.settings.labels });
+            self.members.push(Member { id: link.id, rank, state, labels: link.settings.labels });
         }
         self.review_level(now, links);
         let reach = self.reach(None);
@@ -91,7 +102,7 @@ impl Roster {
         }
 
         self.views.clear();
-        self.views.extend(self.members.iter().map(|member| {
+        self.views.extend(self.members.iter().filter(|member| member.state != LinkState::Joining).map(|member| {
             let below = |rank: &Rank| self.members.iter().map(|other| other.rank).filter(|other| other < rank).max();
             let handicap = CALLED_IN_HANDICAP * successors(below(&member.rank), below).count() as f64;
             links[usize::from(member.id.0)].view(now, handicap)
@@ -201,7 +212,7 @@ impl Roster {
             |member: &&Member| named || member.rank.tier == Tier::Always && member.rank <= self.reach(policy.links);
         self.labelled(policy.links)
             .filter(suits)
-            .filter(|member| member.state != LinkState::Suspect)
+            .filter(|member| matches!(member.state, LinkState::Healthy | LinkState::Lossy))
             .map(|member| member.id)
             .collect()
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bond::{Mode, Options, Policy, SchedulerKind, Tier};
+use bond::{LinkSettings, Mode, Options, Policy, SchedulerKind, Tier};
 use hawser_sim::link_sets::{ms, secs};
 use hawser_sim::{Direction, Setup, Traffic, World};
 
@@ -81,4 +81,19 @@ fn a_backup_does_not_take_the_place_of_an_overflow_link_that_is_removed() {
     assert_eq!(used(&mut world, Direction::Down), [true, true, false]);
     world.detach(world.wire(1));
     assert_eq!(used(&mut world, Direction::Down), [true, false, false]);
+}
+
+#[test]
+fn a_dear_link_that_joins_first_waits_for_a_cheap_one_but_not_for_long() {
+    for (cheap, way) in [Tier::Always, Tier::Backup].into_iter().flat_map(|tier| BOTH_WAYS.map(|way| (tier, way))) {
+        for works in [true, false] {
+            let mut world = World::new(Setup::default());
+            let far = world.add_link(even(2.0, 600), LinkSettings { tier: cheap, ..LinkSettings::new("far") });
+            world.add_link(even(2.0, 10), LinkSettings { tier: Tier::Backup, cost: 9, ..LinkSettings::new("near") });
+            world.set_up(far, works);
+            world.start(Traffic::bulk(way));
+            let [_, dear] = wire_rates(&mut world, way, secs(8));
+            check((cheap, way, works), dear, if works { 0.0..2.0 * IDLE } else { 0.8..2.0 });
+        }
+    }
 }
