@@ -1,22 +1,30 @@
 //! The control socket in the state folder: one line of JSON asks, and one answers.
 //!
 //! It is private to the commands of the same binary. Scripts use those commands.
+//!
+//! The daemon also listens on an abstract socket that is named after the folder, and so can be reached when the
+//! folder is read-only, full or emptied. Such a socket has no permissions, so each end checks the other's user.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use nix::sys::socket::{getsockopt, sockopt};
+use nix::unistd::geteuid;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::Error;
+use crate::instance::real_path;
 use crate::status::Status;
+use crate::{Error, descriptors};
 
 const SOCKET: &str = "control.sock";
 const LONGEST_REQUEST: u64 = 16 << 10;
@@ -36,16 +44,32 @@ pub(crate) enum Request {
     Link {
         name: String,
         on: bool,
+        /// The link comes back on unless confirmed within this time.
+        confirm_within: Option<Duration>,
+        /// Leaves the last working link on, and answers [`Answer::LastLink`].
+        #[serde(default)]
+        spare_last: bool,
+    },
+    Used {
+        link: String,
+        bytes: u64,
+    },
+    Direct {
+        on: bool,
+        limit: Option<Duration>,
     },
     /// Confines test flows to these links, until the caller hangs up.
     Speedtest(Vec<String>),
     Stop,
+    /// Stops, and leaves traffic blocked unless the config lets it go direct.
+    StopKeepingBlock,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
     Status(Box<Status>),
     Done,
+    LastLink,
     /// Where test flows enter the bond.
     Proxy(std::net::SocketAddr),
     Refused(String),
@@ -55,6 +79,19 @@ pub(crate) enum Answer {
 fn at_socket<T>(folder: &Path, use_path: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let folder = File::open(folder)?;
     use_path(Path::new(&format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd())))
+}
+
+fn abstract_name(folder: &Path) -> String {
+    // FNV-1a, since the name must fit in 107 bytes and be the same in every release.
+    let step = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    let hash = real_path(folder).as_os_str().as_bytes().iter().fold(0xcbf2_9ce4_8422_2325, step);
+    format!("hawser/{hash:016x}")
+}
+
+/// Whether the other end runs as root, as this user, or as the folder's owner.
+fn is_trusted(stream: &UnixStream, folder: &Path) -> bool {
+    let owner = folder.metadata().map_or(0, |folder| folder.uid());
+    getsockopt(stream, sockopt::PeerCredentials).is_ok_and(|peer| [0, geteuid().as_raw(), owner].contains(&peer.uid()))
 }
 
 fn send(mut stream: &UnixStream, message: &impl Serialize) -> io::Result<()> {
@@ -91,29 +128,45 @@ impl Caller {
 
 impl Server {
     /// Hands each request to `deliver`, on a thread of its own. The caller must hold the folder's lock.
-    pub fn start(folder: &Path, deliver: impl Fn(Request, Caller) + Send + 'static) -> io::Result<Self> {
+    /// Fails only if neither socket can be opened.
+    pub fn start(folder: &Path, deliver: impl Fn(Request, Caller) + Clone + Send + 'static) -> io::Result<Self> {
         remove_socket(folder);
-        let listener = at_socket(folder, |path| UnixListener::bind(path))?;
-        fs::set_permissions(folder.join(SOCKET), Permissions::from_mode(0o600))?;
-        thread::Builder::new().name("control".into()).spawn(move || {
-            for stream in listener.incoming() {
-                let Ok(stream) = stream else {
-                    // Out of descriptors, most likely; the connection stays queued.
-                    thread::sleep(Duration::from_millis(200));
-                    continue;
-                };
-                let request = (stream.set_read_timeout(Some(CLIENT_PATIENCE)))
-                    .and_then(|()| stream.set_write_timeout(Some(CLIENT_PATIENCE)))
-                    .and_then(|()| receive(&stream, LONGEST_REQUEST));
-                match request {
-                    Ok(request) => deliver(request, Caller(stream)),
-                    Err(error) => Caller(stream).answer(&Answer::Refused(format!(
-                        "the running Hawser did not understand the request ({error}); restart it after an upgrade"
-                    ))),
-                }
+        let serve = |listener: UnixListener| {
+            let (folder, deliver) = (folder.to_owned(), deliver.clone());
+            thread::Builder::new().name("control".into()).spawn(move || serve(&listener, &folder, deliver))
+        };
+        let in_folder = at_socket(folder, |path| UnixListener::bind(path)).and_then(|listener| {
+            fs::set_permissions(folder.join(SOCKET), Permissions::from_mode(0o600))?;
+            serve(listener)
+        });
+        let name = SocketAddr::from_abstract_name(abstract_name(folder));
+        let by_name = name.and_then(|name| UnixListener::bind_addr(&name)).and_then(serve);
+        by_name.or(in_folder).map(|_| Self(folder.to_owned()))
+    }
+}
+
+fn serve(listener: &UnixListener, folder: &Path, deliver: impl Fn(Request, Caller)) {
+    for stream in listener.incoming() {
+        let Ok(stream) = stream else {
+            // Out of descriptors, most likely; the connection stays queued.
+            if !descriptors::release_reserve() {
+                thread::sleep(Duration::from_millis(200));
             }
-        })?;
-        Ok(Self(folder.to_owned()))
+            continue;
+        };
+        if !is_trusted(&stream, folder) {
+            continue;
+        }
+        let request = (stream.set_read_timeout(Some(CLIENT_PATIENCE)))
+            .and_then(|()| stream.set_write_timeout(Some(CLIENT_PATIENCE)))
+            .and_then(|()| receive(&stream, LONGEST_REQUEST));
+        match request {
+            Ok(request) => deliver(request, Caller(stream)),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+            Err(error) => Caller(stream).answer(&Answer::Refused(format!(
+                "the running Hawser did not understand the request ({error}); restart it after an upgrade"
+            ))),
+        }
     }
 }
 
@@ -132,7 +185,16 @@ pub(crate) struct Client(UnixStream);
 
 impl Client {
     pub fn connect(folder: &Path) -> Result<Self, Error> {
-        at_socket(folder, |path| UnixStream::connect(path)).map(Self).map_err(|error| match error.kind() {
+        let by_name = || {
+            let socket = Socket::new(Domain::UNIX, Type::STREAM, None).ok()?;
+            // Anyone may take the name, and then never accept.
+            socket.set_write_timeout(Some(CLIENT_PATIENCE)).ok()?;
+            socket.connect(&SockAddr::unix(format!("\0{}", abstract_name(folder))).ok()?).ok()?;
+            Some(UnixStream::from(OwnedFd::from(socket)))
+        };
+        let stream = at_socket(folder, |path| UnixStream::connect(path))
+            .or_else(|error| by_name().filter(|stream| is_trusted(stream, folder)).ok_or(error));
+        stream.map(Self).map_err(|error| match error.kind() {
             io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => Error::NotRunning(folder.to_owned()),
             _ => Error::StateFolder { folder: folder.to_owned(), error },
         })

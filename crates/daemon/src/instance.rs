@@ -7,7 +7,7 @@ use std::{env, thread};
 
 use nix::unistd::geteuid;
 
-use crate::config::{Config, WithoutHub};
+use crate::config::{Config, EngineKind, WithoutHub};
 use crate::control::{self, Answer, Client, Request};
 use crate::state::StateFolder;
 use crate::status::Status;
@@ -43,26 +43,49 @@ impl Instance {
 
     /// Stops the daemon if it runs, and removes whatever it installed. Says whether there was anything to do.
     pub fn down(&self) -> Result<bool, Error> {
-        if !self.state_dir.try_exists().map_err(|error| Error::StateFolder { folder: self.state_dir.clone(), error })? {
-            return Ok(false);
-        }
-        let (folder, was_running) = match StateFolder::lock(&self.state_dir) {
-            Err(Error::AlreadyRunning(_)) => (self.stop()?, true),
-            folder => (folder?, false),
-        };
-        control::remove_socket(folder.path());
+        let (_lock, was_running) = self.stop(&Request::Stop)?;
         // Root must not carry out a record that an unprivileged hub could have written.
-        let is_own = folder.path().metadata().is_ok_and(|found| found.uid() == geteuid().as_raw());
-        Ok((is_own && host::undo(folder.path())?) || was_running)
+        let is_own = self.state_dir.metadata().map_or(true, |found| found.uid() == geteuid().as_raw());
+        let installs = match supervisor::config_in_force(self) {
+            Some(Config::Hub(hub)) => hub.engine == EngineKind::Mptcp,
+            Some(Config::Router(router)) => !router.proxy_only,
+            None => true,
+        };
+        Ok((is_own && host::undo_abandoned(&self.state_dir, installs)?) || was_running)
     }
 
-    /// Whether traffic is meant to stay blocked after a crash. In doubt, it is.
-    pub fn fails_closed(&self) -> bool {
-        !matches!(Config::load(&self.config), Ok(Config::Router(router)) if router.without_hub == WithoutHub::Direct)
+    /// Like [`Self::down`], but leaves the host as it is unless the config in force lets traffic go direct.
+    /// Says whether the host was left.
+    pub fn down_keeping_block(&self) -> Result<bool, Error> {
+        let goes_direct = matches!(
+            supervisor::config_in_force(self),
+            Some(Config::Router(router)) if router.without_hub == WithoutHub::Direct
+        );
+        // A running daemon knows its own config, which the file may no longer hold.
+        let (_, was_running) = self.stop(&Request::StopKeepingBlock)?;
+        if goes_direct && !was_running {
+            self.down()?;
+        }
+        Ok(host::is_recorded(&self.state_dir))
     }
 
-    /// Asks the daemon to stop, kills it if it hangs, and takes over its lock.
-    fn stop(&self) -> Result<StateFolder, Error> {
+    /// Takes the folder's lock, unless a daemon runs: one whose folder was emptied or is read-only holds none.
+    pub(crate) fn claim(&self) -> Result<StateFolder, Error> {
+        match Client::connect(&self.state_dir) {
+            Ok(_) => Err(Error::AlreadyRunning(self.state_dir.clone())),
+            Err(_) => StateFolder::lock(&self.state_dir),
+        }
+    }
+
+    /// Asks a running daemon to stop, and kills it if it hangs. Returns the lock, and whether one was running.
+    fn stop(&self, request: &Request) -> Result<(Option<StateFolder>, bool), Error> {
+        let exists = self
+            .state_dir
+            .try_exists()
+            .map_err(|error| Error::StateFolder { folder: self.state_dir.clone(), error })?;
+        if !exists && Client::connect(&self.state_dir).is_err() {
+            return Ok((None, false));
+        }
         let mut daemon = None;
         let asked = self.wait_for_lock(|| {
             // One that is only starting has no socket yet, and one that is already stopping gives no answer.
@@ -70,25 +93,28 @@ impl Instance {
                 && let Ok(client) = Client::connect(&self.state_dir)
             {
                 daemon = Some(client.daemon());
-                let _ = client.ask(&Request::Stop, Duration::from_secs(1));
+                let _ = client.ask(request, Duration::from_secs(1));
             }
         });
-        match (asked, daemon.flatten()) {
+        let folder = match (asked, daemon.flatten()) {
             (Err(Error::AlreadyRunning(_)), Some(process)) => {
                 system::kill(process)?;
                 self.wait_for_lock(|| ())
             }
             (Err(Error::AlreadyRunning(_)), None) => Err(Error::NoAnswer(std::io::ErrorKind::TimedOut.into())),
             (outcome, _) => outcome,
-        }
+        }?;
+        control::remove_socket(folder.path());
+        Ok((Some(folder), daemon.is_some()))
     }
 
     fn wait_for_lock(&self, mut meanwhile: impl FnMut()) -> Result<StateFolder, Error> {
         let deadline = Instant::now() + STOP_PATIENCE;
         loop {
             meanwhile();
-            match StateFolder::lock(&self.state_dir) {
-                Err(Error::AlreadyRunning(_)) if Instant::now() < deadline => thread::sleep(Duration::from_millis(20)),
+            // Each try waits in a hung daemon's queue of callers, which must not fill.
+            match self.claim() {
+                Err(Error::AlreadyRunning(_)) if Instant::now() < deadline => thread::sleep(STOP_PATIENCE / 100),
                 outcome => return outcome,
             }
         }
@@ -126,12 +152,42 @@ impl Instance {
         self.ask(&Request::Confirm).map(drop)
     }
 
-    /// Drains a link, or restores it. The choice outlives a restart.
-    pub fn switch_link(&self, name: &str, on: bool) -> Result<(), Error> {
-        self.ask(&Request::Link { name: name.to_owned(), on }).map(drop)
+    /// Drains a link, or restores it. The choice outlives a restart, once confirmed if `confirm_within` is given.
+    /// With `spare_last`, the last working link is left on.
+    pub fn switch_link(
+        &self,
+        name: &str,
+        on: bool,
+        confirm_within: Option<Duration>,
+        spare_last: bool,
+    ) -> Result<Switched, Error> {
+        let answer = self.ask(&Request::Link { name: name.to_owned(), on, confirm_within, spare_last })?;
+        Ok(if matches!(answer, Answer::LastLink) { Switched::NotTheLastLink } else { Switched::Done })
+    }
+
+    /// Sets how much of a link's quota is used.
+    pub fn set_used(&self, link: &str, bytes: u64) -> Result<(), Error> {
+        self.ask(&Request::Used { link: link.to_owned(), bytes }).map(drop)
+    }
+
+    /// Chooses whether traffic goes direct in this outage, or else the next, for no longer than `limit`.
+    pub fn direct(&self, on: bool, limit: Option<Duration>) -> Result<(), Error> {
+        self.ask(&Request::Direct { on, limit }).map(drop)
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switched {
+    Done,
+    /// Nothing was changed, since no working link would be left.
+    NotTheLastLink,
+}
+
+/// The path without symbolic links, as far as it exists.
 pub(crate) fn real_path(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => real_path(parent).join(name),
+        _ => path.clone(),
+    })
 }

@@ -6,10 +6,12 @@
 mod atomic;
 pub mod config;
 mod control;
+mod descriptors;
 pub mod doctor;
 mod engine;
 mod error;
 mod instance;
+pub mod log;
 mod serve;
 pub mod speedtest;
 mod state;
@@ -17,6 +19,8 @@ pub mod status;
 mod supervisor;
 mod system;
 mod web;
+mod wiring;
 
 pub use error::Error;
-pub use instance::Instance;
+pub use instance::{Instance, Switched};
+pub use system::forbid_core_dumps;

@@ -14,20 +14,21 @@ use crate::status::{Code, Warning};
 use crate::{Error, atomic};
 
 const VERSION: u32 = 1;
+const LOCK: &str = "lock";
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Holds the folder's lock for as long as it lives, so that a folder has one instance.
+///
+/// A folder that cannot be written is no reason to stay offline: its files are then held in memory until it can.
 pub(crate) struct StateFolder {
     path: PathBuf,
-    _lock: File,
-    /// Files found damaged since the start, and files whose newest contents are not yet on disk.
+    /// Or why the folder cannot be written.
+    lock: io::Result<File>,
+    /// Files found damaged since the start.
     damaged: BTreeMap<&'static str, String>,
-    unsaved: BTreeMap<&'static str, Unsaved>,
-}
-
-struct Unsaved {
-    contents: Vec<u8>,
-    error: io::Error,
+    /// The newest contents of each file, and why some of them are not yet on disk.
+    contents: BTreeMap<&'static str, Vec<u8>>,
+    unsaved: BTreeMap<&'static str, io::Error>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,17 +37,37 @@ struct Versioned<T> {
     state: T,
 }
 
+/// Opens the lock file, making it and the folder if need be.
+fn open_lock(folder: &Path) -> io::Result<File> {
+    let open = |write| {
+        let mut options = File::options();
+        options.read(true).create(write).append(write).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+        options.open(folder.join(LOCK))
+    };
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    open(true).or_else(|error| open(false).map_err(|_| error))
+}
+
+/// What a file holds, for a process that does not own the folder.
+pub(crate) fn peek<T: DeserializeOwned>(folder: &Path, name: &str) -> Option<T> {
+    decode(&fs::read(folder.join(name)).ok()?).ok()
+}
+
 impl StateFolder {
     pub fn lock(path: &Path) -> Result<Self, Error> {
         let unusable = |error| Error::StateFolder { folder: path.to_owned(), error };
-        DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(unusable)?;
-        let lock = File::options()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .custom_flags(libc::O_NOFOLLOW)
-            .open(path.join("lock"))
-            .map_err(unusable)?;
+        let holding = |lock| {
+            let (damaged, contents, unsaved) = Default::default();
+            Ok(Self { path: path.to_owned(), lock, damaged, contents, unsaved })
+        };
+        let lock = match open_lock(path) {
+            Ok(lock) => lock,
+            // A folder that cannot even be read is another user's, or no folder at all.
+            Err(error) if fs::read_dir(path).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) => {
+                return Err(unusable(error));
+            }
+            Err(error) => return holding(Err(error)),
+        };
         // A daemon killed just as it starts `nft` leaves the lock with that child for a moment.
         let deadline = Instant::now() + LOCK_PATIENCE;
         let mut locked = lock.try_lock();
@@ -55,7 +76,7 @@ impl StateFolder {
             locked = lock.try_lock();
         }
         match locked {
-            Ok(()) => Ok(Self { path: path.to_owned(), _lock: lock, damaged: [].into(), unsaved: [].into() }),
+            Ok(()) => holding(Ok(lock)),
             Err(TryLockError::WouldBlock) => Err(Error::AlreadyRunning(path.to_owned())),
             Err(TryLockError::Error(error)) => Err(unusable(error)),
         }
@@ -72,7 +93,10 @@ impl StateFolder {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return T::default(),
             Err(error) => error.to_string(),
             Ok(contents) => match decode(&contents) {
-                Ok(state) => return state,
+                Ok(state) => {
+                    self.contents.insert(name, contents);
+                    return state;
+                }
                 Err(cause) => cause,
             },
         };
@@ -85,39 +109,49 @@ impl StateFolder {
     /// A failure becomes a warning, and [`Self::retry`] tries again.
     pub fn save<T: Serialize>(&mut self, name: &'static str, state: &T) {
         let contents = serde_json::to_vec_pretty(&Versioned { version: VERSION, state });
-        self.write(name, contents.expect("state has only strings for keys"));
+        self.contents.insert(name, contents.expect("state has only strings for keys"));
+        self.write(name);
     }
 
-    fn write(&mut self, name: &'static str, contents: Vec<u8>) {
-        match atomic::replace(&self.path.join(name), &contents) {
+    fn write(&mut self, name: &'static str) {
+        match atomic::replace(&self.path.join(name), &self.contents[name]) {
             Ok(()) => self.unsaved.remove(name),
-            Err(error) => self.unsaved.insert(name, Unsaved { contents, error }),
+            Err(error) => self.unsaved.insert(name, error),
         };
     }
 
+    /// Writes what could not be written before, and everything if the folder was emptied.
     pub fn retry(&mut self) {
-        for (name, unsaved) in std::mem::take(&mut self.unsaved) {
-            self.write(name, unsaved.contents);
+        let has_lost_lock = self.lock.is_err() || !self.path.join(LOCK).exists();
+        if has_lost_lock {
+            self.lock = open_lock(&self.path).and_then(|lock| Ok(lock.try_lock().map(|()| lock)?));
+        }
+        let is_due = |name: &&str| self.unsaved.contains_key(name) || !self.path.join(name).exists();
+        for name in self.contents.keys().copied().filter(is_due).collect::<Vec<_>>() {
+            self.write(name);
         }
     }
 
     /// Unlike saving, this works on a full disk.
     pub fn remove(&mut self, name: &'static str) {
         self.unsaved.remove(name);
+        self.contents.remove(name);
         if let Err(error) = fs::remove_file(self.path.join(name))
-            && error.kind() != io::ErrorKind::NotFound
+            && self.path.join(name).exists()
         {
             tracing::warn!("cannot remove {name} from {}: {error}", self.path.display());
         }
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = Warning> {
-        let path = |name| self.path.join(name).display().to_string();
+        let path = |name: &str| self.path.join(name).display().to_string();
         let damaged = self.damaged.iter().map(move |(name, cause)| {
             Code::StateDamaged.about(name, format!("{} could not be read and was started afresh: {cause}", path(name)))
         });
-        damaged.chain(self.unsaved.iter().map(move |(name, unsaved)| {
-            Code::StateNotSaved.about(name, format!("{} cannot be written: {}", path(name), unsaved.error))
+        let unsaved = self.unsaved.iter().map(|(name, error)| (*name, error));
+        let unwritable = (self.lock.as_ref().err().map(|error| (LOCK, error))).into_iter().chain(unsaved);
+        damaged.chain(unwritable.map(move |(name, error)| {
+            Code::StateNotSaved.about(name, format!("{} cannot be written: {error}", path(name)))
         }))
     }
 }
@@ -156,6 +190,18 @@ mod tests {
         assert_eq!(folder.load::<u32>("n.json"), 0);
         assert_eq!(codes(&folder), ["state-damaged"]);
         assert!(dir.path().join("n.json.damaged").exists());
+    }
+
+    #[test]
+    fn an_emptied_folder_gets_its_files_and_its_lock_back() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("state");
+        let mut folder = StateFolder::lock(&path).unwrap();
+        folder.save("n.json", &7);
+        fs::remove_dir_all(&path).unwrap();
+        folder.retry();
+        assert_eq!(peek(&path, "n.json"), Some(7));
+        assert!(matches!(StateFolder::lock(&path), Err(Error::AlreadyRunning(_))));
     }
 
     #[test]

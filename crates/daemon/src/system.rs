@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::{fs, io};
 
+use nix::sys::resource::{Resource, setrlimit};
+
 use crate::error::{Error, cannot};
 
 pub(crate) fn kill(process: libc::pid_t) -> Result<(), Error> {
@@ -11,6 +13,13 @@ pub(crate) fn kill(process: libc::pid_t) -> Result<(), Error> {
         0 => Ok(()),
         _ => Err(cannot("end the Hawser that does not answer")(io::Error::last_os_error())),
     }
+}
+
+/// Keeps this process's memory, which holds keys, out of core dumps.
+pub fn forbid_core_dumps() -> Result<(), Error> {
+    // The limit alone would not do: the kernel ignores it when it pipes dumps to a program.
+    let forbidden = setrlimit(Resource::RLIMIT_CORE, 0, 0).and_then(|()| nix::sys::prctl::set_dumpable(false));
+    forbidden.map_err(|error| cannot("forbid core dumps")(error.into()))
 }
 
 /// glibc keeps what is freed inside its heap, so a process would stay as large as its worst moment made it.

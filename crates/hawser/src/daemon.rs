@@ -1,14 +1,17 @@
 //! The commands that set up, run and operate a router or a hub.
 
+mod link;
 mod speedtest;
 mod watch;
 
-use std::io::{self};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use daemon::config::{self, Config, Endpoint, EngineKind, Interface, Name, Period};
+use daemon::log::Log;
+use daemon::status::Code;
 use daemon::{Error, Instance};
 use tracing::level_filters::LevelFilter;
 
@@ -58,7 +61,7 @@ pub enum Command {
     },
     /// Stop, and remove everything that `up` installed, also after a crash
     Down {
-        /// After a crash, do nothing unless the config lets traffic go direct; for service managers
+        /// Stop, but leave traffic blocked unless the config lets it go direct; for service managers
         #[arg(long)]
         keep_block: bool,
         #[command(flatten)]
@@ -105,14 +108,17 @@ pub enum Command {
         #[command(flatten)]
         place: Place,
     },
-    /// Keep a config that was reloaded with --confirm-within
+    /// Keep a change that was made with --confirm-within
     Confirm(Place),
-    /// Drain one of a router's links, or restore it
-    Link {
-        /// The link's name or its interface
-        name: String,
+    /// Drain one of a router's links, restore it, or set how much of its quota is used
+    Link(link::Arguments),
+    /// Let traffic leave unbonded and unencrypted for one outage of the hub, or end that
+    Direct {
         #[arg(ignore_case = true)]
         switch: Switch,
+        /// End the choice after this time, such as 2h, even if the hub is still silent
+        #[arg(long = "for", value_name = "TIME", value_parser = expecting::<Period>)]
+        limit: Option<Period>,
         #[command(flatten)]
         place: Place,
     },
@@ -151,7 +157,19 @@ fn engine_parser() -> impl TypedValueParser<Value = EngineKind> {
         .map(move |name| engines().find(|engine| engine.name() == name).unwrap_or_default())
 }
 
+/// Asks the person at the terminal. Anything but a yes is a no.
+fn agrees(question: &str) -> bool {
+    eprint!("{question} [y/N] ");
+    let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+}
+
+fn is_interactive() -> bool {
+    io::stdin().is_terminal()
+}
+
 pub fn run(command: Command) -> anyhow::Result<ExitCode> {
+    daemon::forbid_core_dumps()?;
     match command {
         Command::Init { endpoint, engine, place } => {
             let file = place.instance().config;
@@ -178,17 +196,15 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
             let file = place.instance().config;
             print(format_args!("{} describes {}.\n", file.display(), Config::load(&file)?.summary()))?;
         }
-        Command::Up { log, place } => {
-            let logger = tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(log).with_target(false);
-            // A log on a full disk must not end the daemon.
-            logger.log_internal_errors(false).init();
-            place.instance().up()?;
+        Command::Up { log, place } => return up(&place.instance(), log),
+        Command::Down { keep_block: true, place } => {
+            if place.instance().down_keeping_block()? {
+                eprintln!("Traffic stays blocked until `hawser up`; `hawser down` lifts the block.");
+            }
         }
-        Command::Down { keep_block, place } => {
+        Command::Down { keep_block: false, place } => {
             let instance = place.instance();
-            if keep_block && instance.fails_closed() {
-                eprintln!("Whatever a crash left stays in place; `hawser down` removes it.");
-            } else if !instance.down()? {
+            if !instance.down()? {
                 eprintln!("Nothing was running or installed with the state folder {}.", instance.state_dir.display());
             }
         }
@@ -215,9 +231,33 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
             }
         }
         Command::Confirm(place) => place.instance().confirm()?,
-        Command::Link { name, switch, place } => place.instance().switch_link(&name, switch == Switch::On)?,
+        Command::Link(arguments) => link::run(arguments)?,
+        Command::Direct { switch, limit, place } => direct(&place.instance(), switch == Switch::On, limit)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn up(instance: &Instance, level: LevelFilter) -> anyhow::Result<ExitCode> {
+    let mut log = Log::start(io::stderr())?;
+    let writer = log.clone();
+    tracing_subscriber::fmt().with_writer(move || writer.clone()).with_max_level(level).with_target(false).init();
+    let outcome = instance.up();
+    if let Err(error) = &outcome {
+        // Through the log, so that it comes last and cannot hold up the exit.
+        log.write_all(format!("hawser: {error}\n").as_bytes())?;
+    }
+    log.drain();
+    Ok(if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn direct(instance: &Instance, on: bool, limit: Option<Period>) -> anyhow::Result<()> {
+    instance.direct(on, limit.map(|Period(time)| time))?;
+    let codes = [Code::DirectOn, Code::DirectOff].map(Code::name);
+    match instance.status()?.warnings.iter().find(|warning| codes.contains(&warning.code.as_str())) {
+        Some(warning) => eprintln!("Now {}. {}", warning.message, warning.remedy),
+        None => eprintln!("Now the config's `without_hub` decides."),
+    }
+    Ok(())
 }
 
 fn revoke(instance: &Instance, name: &str) -> anyhow::Result<()> {

@@ -3,8 +3,9 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,9 +13,13 @@ use crate::error::tolerate;
 use crate::netlink::Netlink;
 use crate::path_manager::{Limits, PathManager};
 use crate::routing::{Owner, Routing};
+use crate::snapshot::Snapshot;
 use crate::{Context, Error, Result, firewall, nft, sysctl, tun};
 
 const VERSION: u32 = 1;
+const SPARE_FOLDER: &str = "/run/hawser";
+/// How long a process that is ending may take to let go of its devices.
+const DEVICE_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) const ROUTER_RECORD: &str = "undo.json";
 /// The record, in a state folder, of what the `mptcp` engine adds at either end.
 pub const MPTCP_ENGINE_RECORD: &str = "undo-mptcp.json";
@@ -78,6 +83,57 @@ pub fn undo(state_dir: &Path) -> Result<bool> {
     Ok(undo(ROUTER_RECORD, &router_changes())? | engine?)
 }
 
+/// Whether this state folder has a record of changes that no reboot has undone.
+pub fn is_recorded(state_dir: &Path) -> bool {
+    Ledger::open(state_dir.join(ROUTER_RECORD), &router_changes()).is_ok_and(|ledger| !ledger.changes().is_empty())
+}
+
+/// Like [`undo`], but never removes what a running Hawser uses. With `unrecorded`, it also removes the tables, routes
+/// and rules of a run whose record is lost; only the sysctls' earlier values are lost with it.
+pub fn undo_abandoned(state_dir: &Path, unrecorded: bool) -> Result<bool> {
+    let is_recorded = [ROUTER_RECORD, MPTCP_ENGINE_RECORD].iter().any(|name| {
+        let path = state_dir.join(name);
+        path.exists() || spare_place(&path).exists()
+    });
+    let unrecorded = unrecorded && crate::check_privilege().is_ok();
+    if !(is_recorded || unrecorded) || is_in_use()? {
+        return Ok(false);
+    }
+    let recorded = undo(state_dir)?;
+    if !unrecorded {
+        return Ok(recorded);
+    }
+    let routes = Snapshot::take(&mut Netlink::open_route()?)?.routes;
+    let is_present = |change: &Change| match change {
+        Change::Routing { owner } => routes.iter().any(|route| route.protocol == *owner as u8),
+        Change::NftTable { name } => nft::run(&["list", "table", "inet", name], "").is_ok(),
+        _ => false,
+    };
+    let owners = [&Change::of_mptcp_engine()[..], &router_changes()];
+    let left: Vec<_> = owners.into_iter().filter(|changes| changes.iter().any(is_present)).flatten().collect();
+    left.iter().rev().try_for_each(|change| revert(change))?;
+    Ok(recorded || !left.is_empty())
+}
+
+/// Whether a Hawser runs in this network namespace: its devices have a carrier only while it holds them.
+fn is_in_use() -> Result<bool> {
+    let deadline = Instant::now() + DEVICE_PATIENCE;
+    loop {
+        let snapshot = Snapshot::take(&mut Netlink::open_route()?)?;
+        let in_use = snapshot.interfaces.iter().any(|interface| tun::is_ours(&interface.name) && interface.carrier);
+        if !in_use || Instant::now() >= deadline {
+            return Ok(in_use);
+        }
+        std::thread::sleep(DEVICE_PATIENCE / 50);
+    }
+}
+
+/// Where a record is kept while its own folder cannot be written. Like the record, it lasts until a reboot.
+fn spare_place(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    Path::new(SPARE_FOLDER).join(path.to_string_lossy().replace('/', "%"))
+}
+
 /// What every router installs, in order.
 pub(crate) fn router_changes() -> [Change; 3] {
     [
@@ -96,7 +152,7 @@ impl Ledger {
         }
 
         let mut ledger = Self::empty(path);
-        let bytes = match fs::read(&ledger.path) {
+        let bytes = match fs::read(spare_place(&ledger.path)).or_else(|_| fs::read(&ledger.path)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(ledger),
             other => other.cannot(format!("read {}", ledger.path.display()))?,
         };
@@ -183,7 +239,7 @@ impl Ledger {
     pub fn forget(&mut self, gone: impl Fn(&Change) -> bool) {
         let before = self.record.changes.len();
         self.record.changes.retain(|change| !gone(change));
-        if self.unsaved || self.record.changes.len() != before {
+        if self.unsaved || self.record.changes.len() != before || (before > 0 && !self.path.exists()) {
             self.save();
         }
     }
@@ -208,13 +264,24 @@ impl Ledger {
             self.save();
             return Err(error);
         }
-        tolerate(fs::remove_file(&self.path), &[libc::ENOENT]).cannot(format!("remove {}", self.path.display()))?;
+        let _ = fs::remove_file(spare_place(&self.path));
+        if fs::remove_file(&self.path).is_err() && self.path.exists() {
+            // An empty record in the spare place hides one that cannot be removed.
+            self.save();
+        }
         Ok(had_changes)
     }
 
     /// A full disk must not take the site offline, so a failure is only a warning.
     fn save(&mut self) {
-        let outcome = self.write();
+        let spare = spare_place(&self.path);
+        let outcome = self.write(&self.path);
+        if outcome.is_ok() {
+            let _ = fs::remove_file(&spare);
+        } else if self.write(&spare).is_ok() {
+            self.unsaved = true;
+            return;
+        }
         if let (Err(error), false) = (&outcome, self.unsaved) {
             tracing::warn!("cannot write {}: {error}; after a crash, sysctls may not be restored", self.path.display());
             // Even an empty file tells a later `undo` that there is something to remove.
@@ -223,14 +290,14 @@ impl Ledger {
         self.unsaved = outcome.is_err();
     }
 
-    fn write(&self) -> io::Result<()> {
-        if let Some(folder) = self.path.parent() {
-            fs::create_dir_all(folder)?;
+    fn write(&self, path: &Path) -> io::Result<()> {
+        if let Some(folder) = path.parent() {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         }
         // No fsync: the record has to outlive this process, but not this boot.
-        let draft = self.path.with_extension("new");
+        let draft = path.with_extension("new");
         File::create(&draft)?.write_all(&serde_json::to_vec_pretty(&self.record)?)?;
-        fs::rename(draft, &self.path)
+        fs::rename(draft, path)
     }
 }
 

@@ -134,7 +134,12 @@ fn router_head(name: &str, key: &SecretKey, engine: EngineKind) -> String {
          role = \"router\"\n\
          {}name = \"{name}\"\n\
          private_key = \"{}\"\n\
-         # To add another hub, run there: hawser invite '{name}' --key {}\n",
+         # To add another hub, run there: hawser invite '{name}' --key {}\n\
+         \n\
+         # While no hub answers, new connections wait. To send them out unencrypted instead, end this file with:\n\
+         #   [bond]\n\
+         #   without_hub = \"direct\"\n\
+         # `hawser direct on` does that for one outage.\n",
         engine_line(engine),
         key_text(&key.0),
         key_text(&key.public().0),

@@ -1,5 +1,6 @@
 //! A hub's config.
 
+use std::collections::HashSet;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
@@ -7,6 +8,7 @@ use bond::{PublicKey, SecretKey};
 use ipnet::IpNet;
 
 use super::section::{Error, Schema, Section, Shape};
+use super::value::key_text;
 use super::web::{WEB, WebConfig};
 use super::{Endpoint, EngineKind, LIMITS, Name, SYSTEM, read_core, read_limits};
 
@@ -67,6 +69,16 @@ impl HubConfig {
             web: WebConfig::read(top)?,
             routers,
         })
+    }
+}
+
+impl HubConfig {
+    /// Drops each router whose key is not in `text`, outside its comments. The text need not be valid TOML.
+    pub(crate) fn keep_routers_found_in(&mut self, text: &str) {
+        let uncommented = text.lines().filter_map(|line| line.split('#').next());
+        let words = uncommented.flat_map(|line| line.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c)));
+        let words: HashSet<_> = words.collect();
+        self.routers.retain(|router| words.contains(key_text(&router.public_key.0).trim_end_matches('=')));
     }
 }
 

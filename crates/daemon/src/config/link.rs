@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use bond::{Tier, UpDown};
 
 use super::section::{Error, Section, Shape};
-use super::value::choice;
+use super::value::{FromValue, choice};
 use super::{Allowance, CarrierChoice, Interface, Name, Rate, Size};
 
 pub(super) const LINK: Shape = Shape {
@@ -56,8 +56,27 @@ pub struct LinkEntry {
 pub struct Quota {
     /// Wire bytes in both directions together.
     pub bytes: u64,
-    /// The day of the month on which the count starts again.
+    pub cycle: Cycle,
+    /// The day of the month, or of the week from Monday as 1, on which the count starts again.
     pub billing_day: i8,
+}
+
+choice! {
+    /// How often a quota starts again.
+    Cycle { Month = "month", Week = "week", Day = "day" }
+}
+
+/// A quota as it is written: `20 GB`, `6 GB/day` or `1 GB per week`.
+struct SizeEach(Size, Cycle);
+
+impl FromValue for SizeEach {
+    fn from_value(value: &toml_edit::Value) -> Result<Self, String> {
+        let text = value.as_str().unwrap_or_default().to_lowercase().replace(" per ", "/");
+        let (size, cycle) = text.split_once('/').unwrap_or((&text, Cycle::Month.name()));
+        let cycle = Cycle::ALL.iter().find(|known| known.name() == cycle.trim());
+        let expected = r#"a size with its unit, such as "20 GB" for a month, "5 GB/week" or "600 MB/day""#;
+        size.parse().ok().zip(cycle).map(|(size, &cycle)| Self(size, cycle)).ok_or_else(|| expected.to_owned())
+    }
 }
 
 impl LinkEntry {
@@ -133,7 +152,13 @@ impl Quota {
     fn read(section: &Section) -> Result<Option<Self>, Error> {
         let day = section.within::<i64>("billing_day", 1..=31, "a day of the month, from 1 to 31")?;
         match section.optional("quota")? {
-            Some(Size(bytes)) => Ok(Some(Self { bytes, billing_day: day.unwrap_or(1) as i8 })),
+            Some(SizeEach(_, Cycle::Day)) if day.is_some() => {
+                Err(section.error("billing_day", "has no meaning for a quota by the day"))
+            }
+            Some(SizeEach(_, Cycle::Week)) if day > Some(7) => {
+                Err(section.error("billing_day", "must be a day of the week, from 1 for Monday to 7"))
+            }
+            Some(SizeEach(Size(bytes), cycle)) => Ok(Some(Self { bytes, cycle, billing_day: day.unwrap_or(1) as i8 })),
             None if day.is_some() => Err(section.error("billing_day", r#"needs a quota, such as quota = "20 GB""#)),
             None => Ok(None),
         }

@@ -18,7 +18,7 @@ use std::path::Path;
 
 pub use edit::{EditError, init, invite, revoke};
 pub use hub::{HubConfig, RouterEntry};
-pub use link::{LinkEntry, Profile, Quota};
+pub use link::{Cycle, LinkEntry, Profile, Quota};
 pub use quantity::{Allowance, Period, Rate, Size};
 pub(crate) use router::MOST_LINKS;
 pub use router::{HubEntry, RouterConfig, WithoutHub};
@@ -124,6 +124,16 @@ pub(crate) fn read(file: &Path) -> Result<String, Error> {
         },
     };
     Err(Error::in_file(file, problem))
+}
+
+/// The text of a config file in whatever encoding it was saved, as far as that is ASCII.
+pub(crate) fn read_loosely(file: &Path) -> Result<String, Error> {
+    read(file).or_else(|error| {
+        let mut bytes = Vec::new();
+        let opened = std::fs::File::open(file).map(|file| io::Read::take(file, LARGEST_FILE));
+        opened.and_then(|mut file| io::Read::read_to_end(&mut file, &mut bytes)).map_err(|_| error)?;
+        Ok(String::from_utf8_lossy(&bytes).replace('\0', ""))
+    })
 }
 
 fn read_limits(top: &Section) -> Result<bond::Limits, Error> {

@@ -65,7 +65,7 @@ fn a_full_config_gives_its_values() {
     let boat = router(BOAT);
     assert_eq!((boat.options.mode, boat.options.outage), (bond::Mode::Economy, Duration::from_secs(3600)));
     assert_eq!(boat.links[0].cap, bond::UpDown { up: Some(5_000_000), down: None });
-    assert_eq!(boat.links[0].quota, Some(Quota { bytes: 20_000_000_000, billing_day: 15 }));
+    assert_eq!(boat.links[0].quota, Some(Quota { bytes: 20_000_000_000, cycle: Cycle::Month, billing_day: 15 }));
     assert_eq!(boat.links[1].idle_budget, Some(1_000_000));
     assert_eq!(boat.rules[0].traffic.ports, [5060..=5060, 10_000..=20_000]);
     assert_eq!(boat.rules[0].dscp, [46]);
@@ -114,6 +114,32 @@ fn a_mistake_gives_file_line_key_and_what_would_be_right() {
         let message = mistake(appended);
         assert!(message.starts_with(expected), "{appended}\ngave: {message}");
     }
+}
+
+#[test]
+fn a_quota_is_by_the_month_unless_it_says_otherwise() {
+    let link = |quota: &str| format!("[[link]]\ninterface = \"a\"\nquota = {quota}");
+    let cases = [
+        ("6 GB", Cycle::Month),
+        ("6GB/month", Cycle::Month),
+        ("6 gb / Day", Cycle::Day),
+        ("6 GB per week", Cycle::Week),
+    ];
+    for (text, cycle) in cases {
+        let quota = router(&link(&format!("{text:?}"))).links[0].quota;
+        assert_eq!(quota, Some(Quota { bytes: 6_000_000_000, cycle, billing_day: 1 }), "{text}");
+    }
+    assert!(mistake(&link("\"6 GB/year\"")).contains("600 MB/day"));
+    assert!(mistake(&link("\"6 GB/week\"\nbilling_day = 8")).contains("1 for Monday"));
+    assert!(mistake(&link("\"6 GB/day\"\nbilling_day = 1")).contains("no meaning"));
+}
+
+#[test]
+fn an_invitation_shows_how_to_go_direct() {
+    let printed = HubFile::new().invite("boat", None).unwrap();
+    let shown: Vec<_> = printed.lines().filter_map(|line| line.strip_prefix("#   ")).collect();
+    let Ok(Config::Router(router)) = parse(&format!("{printed}{}", shown.join("\n"))) else { panic!("{printed}") };
+    assert_eq!(router.without_hub, WithoutHub::Direct);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod firewall;
 
+use std::path::Path;
 use std::{fmt, fs};
 
 use nix::unistd::{AccessFlags, access};
@@ -9,9 +10,9 @@ use proxy::{outbound, socket};
 use serde::Serialize;
 
 use crate::config::{Config, EngineKind, HubConfig, RouterConfig};
-use crate::status::{LinkState, Status};
+use crate::status::{Code, LinkState, Reason, Status};
 use crate::supervisor::{Reach, try_links};
-use crate::{Instance, system};
+use crate::{Instance, system, wiring};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -68,18 +69,20 @@ pub fn examine(instance: &Instance) -> Report {
     };
     report.ok("config", format!("{} describes {}", instance.config.display(), config.summary()));
     let status = instance.status().ok();
-    for warning in status.iter().flat_map(|status| &status.warnings) {
+    // The `lan` check finds these itself, in the file as it is now.
+    let of_wiring = [Code::InterfaceMissing, Code::SubnetClash].map(Code::name);
+    for warning in status.iter().flat_map(|status| &status.warnings).filter(|one| !of_wiring.contains(&&*one.code)) {
         report.found(Verdict::Warning, "daemon", format!("{}: {}", warning.code, warning.message), &warning.remedy);
     }
     match &config {
-        Config::Router(router) => report.router(router, status.as_ref()),
+        Config::Router(router) => report.router(router, status.as_ref(), &instance.state_dir),
         Config::Hub(hub) => report.hub(hub, status.is_some()),
     }
     report
 }
 
 impl Report {
-    fn router(&mut self, config: &RouterConfig, status: Option<&Status>) {
+    fn router(&mut self, config: &RouterConfig, status: Option<&Status>, state_dir: &Path) {
         if config.proxy_only {
             self.ok("privilege", "a proxy port needs none");
         } else if let Err(error) = host::check_privilege() {
@@ -88,19 +91,20 @@ impl Report {
             self.found(verdict, "privilege", message, "Run Hawser, and this command, as root.");
         } else {
             self.ok("privilege", "routes and the firewall may be changed");
-            self.kernel(config);
+            self.kernel();
             firewall::check(self, &firewall::Needs::Router(&config.lan));
         }
+        self.wiring(config);
         match status {
             Some(status) => self.running_links(status),
-            None if config.engine == EngineKind::Bond => self.idle_links(config),
+            None if config.engine == EngineKind::Bond => self.idle_links(config, state_dir),
             None => {
                 self.found(Verdict::Warning, "link", "this engine's links cannot be tried", "Run `hawser up` first.")
             }
         }
     }
 
-    fn kernel(&mut self, config: &RouterConfig) {
+    fn kernel(&mut self) {
         let desired = host::Desired { links: Vec::new(), scope: host::Scope::Intercept(host::Intercept::default()) };
         match host::preflight(&desired) {
             Ok(()) => self.ok("kernel", "nftables, TPROXY, masquerading and TUN are there"),
@@ -114,22 +118,33 @@ impl Report {
                 self.found(Verdict::Problem, "forwarding", format!("{switch} cannot be written: {error}"), remedy);
             }
         }
+    }
+
+    fn wiring(&mut self, config: &RouterConfig) {
         let interfaces = system::interfaces();
         let names = || interfaces.iter().map(|(_, name)| name.as_str());
-        for lan in &config.lan {
-            if names().any(|name| lan.matches(name)) {
-                self.ok("lan", format!("{} exists", lan.0));
-            } else {
-                let remedy = format!("Under [lan], name one of: {}.", names().collect::<Vec<_>>().join(", "));
-                self.found(Verdict::Warning, "lan", format!("there is no interface {}", lan.0), remedy);
-            }
+        for lan in config.lan.iter().filter(|lan| names().any(|name| lan.matches(name))) {
+            self.ok("lan", format!("{} exists", lan.0));
+        }
+        let patterns: Vec<_> =
+            config.links.iter().filter_map(|link| Some(link.interface.as_ref()?.0.clone())).collect();
+        for warning in wiring::examine(config, &host::list_links(&patterns).unwrap_or_default()) {
+            let remedy = match warning.code == Code::InterfaceMissing.name() {
+                true => format!("Bring it up, or name one of: {}.", names().collect::<Vec<_>>().join(", ")),
+                false => warning.remedy,
+            };
+            self.found(Verdict::Warning, "lan", warning.message, remedy);
         }
     }
 
     /// A running router knows better than any probe.
     fn running_links(&mut self, status: &Status) {
         for link in status.bond.links.iter().filter(|link| link.state != LinkState::Failed) {
-            self.ok("link", format!("{} is {}: {}", link.name, link.state.name(), link.detail));
+            let message = format!("{} is {}: {}", link.name, link.state.name(), link.detail);
+            match link.reason {
+                Reason::Off => self.found(Verdict::Warning, "link", message, "Turn it on when it is wanted."),
+                _ => self.ok("link", message),
+            }
         }
         if !status.hub.as_ref().is_some_and(|hub| hub.reachable) {
             self.no_way();
@@ -140,8 +155,8 @@ impl Report {
         self.found(Verdict::Problem, "hub", "no link reaches a hub", "Follow the remedies above.");
     }
 
-    fn idle_links(&mut self, config: &RouterConfig) {
-        let outcomes = match try_links(config) {
+    fn idle_links(&mut self, config: &RouterConfig, state_dir: &Path) {
+        let outcomes = match try_links(config, state_dir) {
             Ok(outcomes) => outcomes,
             Err(error) => return self.failed("link", &error, "Run this command as root."),
         };
@@ -165,6 +180,11 @@ impl Report {
                     "Check that the hub has invited this router, and that its port is open for UDP.",
                 ),
                 Reach::Hub { .. } => ("gets no answer".into(), no_answer_remedy()),
+                Reach::Off => ("was turned off by hand".into(), "Start the router, and run `hawser link NAME on`."),
+                Reach::Portal(address) => (
+                    format!("is told that the hub is at {address}, where none answers"),
+                    "Log in at the link's captive portal, through a [[bypass]] that names the link.",
+                ),
                 Reach::Refused => ("is refused by the hub's machine".into(), "Start the hub, and check its port."),
                 Reach::Unresolved(why) => (format!("finds no address: {why}"), "Check the name, or set [dns] servers."),
                 Reach::NotReady => ("is absent or down, or has no address".into(), "Bring its modem up."),

@@ -68,6 +68,8 @@ pub struct LinkSettings {
     pub mtu: Option<u16>,
     /// Replaces the hub's addresses on this link.
     pub hub_address: Option<SocketAddr>,
+    /// Where this link looks for the hub, before the addresses that all links share.
+    pub hub_candidates: Vec<SocketAddr>,
     pub carrier: CarrierChoice,
     /// Its name must be unique among the links. The data path fills in the carrier, the overhead and the
     /// labels, and lowers `max_packet` to fit the MTU.
@@ -77,7 +79,13 @@ pub struct LinkSettings {
 impl LinkSettings {
     /// Where this link may reach a hub that has these addresses.
     pub fn hub_addresses(&self, hub: &[SocketAddr]) -> Vec<SocketAddr> {
-        let routed = hub.iter().copied().filter(|address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 });
+        let shared = hub.iter().filter(|address| !self.hub_candidates.contains(address));
+        let routed = self
+            .hub_candidates
+            .iter()
+            .chain(shared)
+            .copied()
+            .filter(|address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 });
         self.hub_address.map_or_else(|| routed.collect(), |own| vec![own])
     }
 }

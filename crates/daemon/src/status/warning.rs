@@ -38,11 +38,18 @@ macro_rules! codes {
 
 codes! {
     ConfigNotApplied = "config-not-applied", "Mend the file, then run `hawser reload`.";
+    ConfigInvalid = "config-invalid", "Mend the file, then run `hawser reload`.";
     ConfigOnTrial = "config-on-trial", "Run `hawser confirm` to keep it.";
     ConfigRolledBack = "config-rolled-back", "Mend or restore the file, then run `hawser reload`.";
     ConfigReadable = "config-readable", "Run `chmod 600` on it.";
     StateDamaged = "state-damaged", "Check the disk. The old file is kept as NAME.damaged; a restart clears this.";
     StateNotSaved = "state-not-saved", "Free some space in the state folder, or make it writable.";
+    NotListening = "not-listening", "Check `listen` under [web] or [proxy]; Hawser tries again each second.";
+    LogDropped = "log-dropped", "Mend whatever reads Hawser's standard error.";
+    InterfaceMissing = "interface-missing", "Bring the interface up, or mend its name in the config.";
+    SubnetClash = "subnet-clash", "Give the modem or the LAN another subnet.";
+    DirectOn = "direct-on", "Run `hawser direct off` to end it.";
+    DirectOff = "direct-off", "Run `hawser direct on` to end it.";
     NotIntercepting = "not-intercepting", "Run as root, or point programs at the proxy port.";
     NotApplied = "not-applied", "Remove the cause; Hawser tries again each second.";
     NoLinks = "no-links", "Check the modems and cables, and the interfaces under [[link]].";
@@ -50,6 +57,8 @@ codes! {
     HubUnreachable = "hub-unreachable",
         "Check that the hub runs, that its port is open for UDP and TCP, and that it has invited this router.";
     HubFailedOver = "hub-failed-over", "Mend the first hub, then restart the router to return to it.";
+    SpareHubSilent = "spare-hub-silent", "Check that it runs, that its port is open, and that it has invited this router.";
+    LinkOnTrial = "link-on-trial", "Run `hawser confirm` to keep it off.";
     LinkFailed = "link-failed", "Check its modem, signal and account.";
     LinkLossy = "link-lossy", "Check its signal, antenna and cable.";
     LinkOnTcp = "link-on-tcp", "Open the hub's port for UDP, or set carrier = \"tcp\" if the carrier blocks UDP.";

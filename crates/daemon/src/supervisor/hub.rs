@@ -6,7 +6,7 @@ use std::sync::mpsc::Sender;
 use tracing::info;
 
 use super::data_path::{self, DataPath};
-use super::{Event, Role, needs_restart, notifier, restart_for};
+use super::{Ending, Event, Role, needs_restart, notifier, restart_for};
 use crate::Error;
 use crate::config::{self, Config, HubConfig};
 use crate::engine::{HubSettings, Notice, RouterGrant, Snapshot};
@@ -85,11 +85,7 @@ impl Role for Hub {
         }
     }
 
-    fn switch_link(&mut self, _: &str, _: bool, _: &mut StateFolder) -> Result<(), Error> {
-        Err(Error::Refused("this is a hub; links are turned off and on at their router".into()))
-    }
-
-    fn stop(self: Box<Self>, _: &mut StateFolder) -> Result<(), Error> {
+    fn stop(self: Box<Self>, _: Ending, _: &mut StateFolder) -> Result<(), Error> {
         Ok(())
     }
 }

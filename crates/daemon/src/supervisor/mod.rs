@@ -5,10 +5,10 @@ mod data_path;
 mod hub;
 mod journal;
 mod mptcp;
+mod page;
 mod reload;
 mod router;
 
-use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -19,7 +19,9 @@ use signal_hook::iterator::Signals;
 use tracing::{info, warn};
 
 use self::journal::Journal;
+use self::page::Page;
 use self::reload::Keeper;
+pub(crate) use self::reload::config_in_force;
 pub(crate) use self::router::{Reach, try_links};
 use crate::config::Config;
 use crate::control::{self, Answer, Caller, Request};
@@ -27,20 +29,28 @@ use crate::engine::{Notice, Notify, Snapshot};
 use crate::error::cannot;
 use crate::state::StateFolder;
 use crate::status::{self, History, Status, describe};
-use crate::web::{self, Timeline, View};
-use crate::{Error, Instance};
+use crate::web::{Timeline, View};
+use crate::{Error, Instance, descriptors};
 
 const TICK: Duration = Duration::from_secs(1);
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
 
 /// The queue of these has no bound of its own: each is a change of state or a local caller, never a packet or a flow.
 enum Event {
-    Stop,
+    Stop(Ending),
     Reload,
     Request(Request, Caller),
     View(Sender<View>),
     Notice(Notice),
     Router(router::Event),
+}
+
+/// What a stop leaves behind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    Restore,
+    /// Traffic stays blocked until the next start, unless the config lets it go direct.
+    KeepBlock,
 }
 
 /// What a router or a hub adds to the supervisor.
@@ -56,13 +66,16 @@ trait Role {
     fn tick(&mut self, _snapshot: &Snapshot, _state: &mut StateFolder) -> Option<Duration> {
         None
     }
-    fn switch_link(&mut self, name: &str, on: bool, state: &mut StateFolder) -> Result<(), Error>;
+    /// For the commands that only a router takes.
+    fn router(&mut self) -> Result<&mut router::Router, Error> {
+        Err(Error::Refused("this is a hub; run that command on the router".into()))
+    }
     /// Confines a speed test's flows to these links, and keeps a proxy port open for them, until called with none.
     fn lend_links(&mut self, _links: Option<Vec<String>>) -> Result<(), Error> {
         Ok(())
     }
-    /// Undoes what the role installed. Dropping it instead leaves the system as a crash would.
-    fn stop(self: Box<Self>, state: &mut StateFolder) -> Result<(), Error>;
+    /// Ends its flows and saves its counts. Dropping it instead leaves the system as a crash would.
+    fn stop(self: Box<Self>, ending: Ending, state: &mut StateFolder) -> Result<(), Error>;
 }
 
 struct Supervisor {
@@ -71,7 +84,7 @@ struct Supervisor {
     history: History,
     journal: Journal,
     timeline: Timeline,
-    web: Option<SocketAddr>,
+    page: Page,
     /// Whoever runs a speed test now.
     tester: Option<Caller>,
     started: Instant,
@@ -84,7 +97,7 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
     if !Keeper::has_fallback(&instance.state_dir) {
         Config::load(&instance.config)?;
     }
-    let mut state = StateFolder::lock(&instance.state_dir)?;
+    let mut state = instance.claim()?;
 
     let (events, inbox) = mpsc::channel();
     forward_signals(events.clone())?;
@@ -92,16 +105,19 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
     let server = control::Server::start(state.path(), move |request, caller| {
         let _ = requests.send(Event::Request(request, caller));
     });
-    // On a full disk there may be no room even for a socket, and that is no reason to stay offline.
+    // Having no socket is no reason to stay offline.
     let server = server.inspect_err(|error| warn!("no control socket, so only signals will work: {error}"));
     // The config is read once the socket is there, so that no `invite` or `revoke` falls between the two.
-    let (keeper, config) = Keeper::open(&instance.config, &mut state)?;
-    info!("Hawser {} starts as {}", env!("CARGO_PKG_VERSION"), config.summary());
-    let web = serve_web(&config, events.clone())?;
-    let role: Box<dyn Role> = match config {
-        Config::Hub(config) => Box::new(hub::Hub::start(config, &events, &state)?),
-        Config::Router(config) => Box::new(router::Router::start(config, &events, &mut state)?),
-    };
+    let (keeper, (role, web)) = Keeper::open(&instance.config, &mut state, |config, state| {
+        info!("Hawser {} starts as {}", env!("CARGO_PKG_VERSION"), config.summary());
+        let web = config.web().clone();
+        let role: Box<dyn Role> = match config {
+            Config::Hub(config) => Box::new(hub::Hub::start(config, &events, state)?),
+            Config::Router(config) => Box::new(router::Router::start(config, &events, state)?),
+        };
+        Ok((role, web))
+    })?;
+    let page = Page::start(web, events.clone());
     let (history, journal, timeline, tester) = Default::default();
     let mut supervisor = Supervisor {
         role,
@@ -109,16 +125,16 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
         history,
         journal,
         timeline,
-        web,
+        page,
         tester,
         started: Instant::now(),
         trimmed: Instant::now(),
         state,
     };
     tell_systemd(NotifyState::Ready);
-    supervisor.serve(&inbox)?;
+    let ending = supervisor.serve(&inbox)?;
     tell_systemd(NotifyState::Stopping);
-    let outcome = supervisor.role.stop(&mut supervisor.state);
+    let outcome = supervisor.role.stop(ending, &mut supervisor.state);
     // The socket goes before the lock, so that it is never a successor's that is removed.
     drop(server);
     outcome.inspect(|()| info!("stopped"))
@@ -131,20 +147,16 @@ fn tell_systemd(state: NotifyState) {
     }
 }
 
-fn serve_web(config: &Config, events: Sender<Event>) -> Result<Option<SocketAddr>, Error> {
-    let address = web::start(config.web(), move || {
-        let (reply, view) = mpsc::channel();
-        events.send(Event::View(reply)).ok()?;
-        view.recv().ok()
-    })?;
-    Ok(address.inspect(|address| info!("the status page is at http://{address}/")))
-}
-
 fn forward_signals(events: Sender<Event>) -> Result<(), Error> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM]).map_err(cannot("listen for signals"))?;
     let forward = move || {
         for signal in signals.forever() {
-            let _ = events.send(if signal == SIGHUP { Event::Reload } else { Event::Stop });
+            let _ = events.send(match signal {
+                SIGHUP => Event::Reload,
+                // Service managers send this one, also to restart or upgrade.
+                SIGTERM => Event::Stop(Ending::KeepBlock),
+                _ => Event::Stop(Ending::Restore),
+            });
         }
     };
     thread::Builder::new().name("signals".into()).spawn(forward).map(drop).map_err(cannot("start a thread"))
@@ -169,7 +181,7 @@ fn restart_for(key: &str) -> Error {
 
 impl Supervisor {
     /// Returns when asked to stop, or with an error if the data path has failed.
-    fn serve(&mut self, inbox: &Receiver<Event>) -> Result<(), Error> {
+    fn serve(&mut self, inbox: &Receiver<Event>) -> Result<Ending, Error> {
         let (mut next_sample, mut next_tick) = (self.started, self.started);
         loop {
             let now = Instant::now();
@@ -182,12 +194,16 @@ impl Supervisor {
                 }
                 next_tick = sooner.map_or(next_sample, |wait| next_sample.min(now + wait));
             }
-            match inbox.recv_timeout(next_tick.saturating_duration_since(Instant::now())) {
+            let event = inbox.recv_timeout(next_tick.saturating_duration_since(Instant::now()));
+            if matches!(event, Ok(Event::Stop(_) | Event::Reload | Event::Request(..))) {
+                descriptors::release_reserve();
+            }
+            match event {
                 Err(_) => {}
-                Ok(Event::Stop) => return Ok(()),
-                Ok(Event::Request(Request::Stop, caller)) => {
+                Ok(Event::Stop(ending)) => return Ok(ending),
+                Ok(Event::Request(request @ (Request::Stop | Request::StopKeepingBlock), caller)) => {
                     caller.answer(&Answer::Done);
-                    return Ok(());
+                    return Ok(if matches!(request, Request::Stop) { Ending::Restore } else { Ending::KeepBlock });
                 }
                 Ok(Event::Request(request, caller)) => {
                     let answer = self.answer(request).unwrap_or_else(|error| Answer::Refused(error.to_string()));
@@ -213,6 +229,8 @@ impl Supervisor {
         self.history.record(now, snapshot);
         self.keeper.roll_back_if_due(now, &mut *self.role);
         self.state.retry();
+        self.page.serve_if_possible();
+        descriptors::fill_reserve();
         if now - self.trimmed >= TRIM_INTERVAL {
             self.trimmed = now;
             crate::system::return_free_memory();
@@ -223,7 +241,7 @@ impl Supervisor {
         }
         let status = self.status(snapshot);
         self.timeline.record(&status);
-        self.journal.record(now, status.warnings);
+        self.journal.record(now, &status);
         // The snapshot came from the data path, so this vouches for both threads.
         tell_systemd(NotifyState::Watchdog);
     }
@@ -237,8 +255,19 @@ impl Supervisor {
             }
             Request::Reload { confirm_within } => self.keeper.reload(confirm_within, role, state)?,
             Request::Edited(file) => self.keeper.reload_edited(&file, role, state)?,
-            Request::Confirm => self.keeper.confirm(state)?,
-            Request::Link { name, on } => role.switch_link(&name, on, state)?,
+            Request::Confirm => {
+                let kept_off = role.router().is_ok_and(|router| router.confirm_links(state));
+                self.keeper.confirm(state).or_else(|error| if kept_off { Ok(()) } else { Err(error) })?;
+            }
+            Request::Link { name, on, confirm_within, spare_last } => {
+                let router = role.router()?;
+                if spare_last && !on && router.is_last_link(&name)? {
+                    return Ok(Answer::LastLink);
+                }
+                router.switch_link(&name, on, confirm_within, state)?;
+            }
+            Request::Used { link, bytes } => role.router()?.set_used(&link, bytes, state)?,
+            Request::Direct { on, limit } => role.router()?.choose_direct(on, limit)?,
             Request::Speedtest(_) if self.tester.as_ref().is_some_and(|tester| !tester.has_left()) => {
                 return Err(Error::Refused("another speed test is running".into()));
             }
@@ -249,7 +278,7 @@ impl Supervisor {
                     .map(Answer::Proxy)
                     .ok_or_else(|| Error::Refused("this daemon has no links to test".into()));
             }
-            Request::Stop => unreachable!("the main loop handles a stop itself"),
+            Request::Stop | Request::StopKeepingBlock => unreachable!("the main loop handles a stop itself"),
         }
         Ok(Answer::Done)
     }
@@ -260,7 +289,7 @@ impl Supervisor {
             software: env!("CARGO_PKG_VERSION").to_owned(),
             uptime_s: self.started.elapsed().as_secs(),
             proxy: snapshot.proxy,
-            web: self.web,
+            web: self.page.address(),
             processor: snapshot.busy,
             counters: describe::counters(snapshot),
             warnings: describe::warnings(snapshot).collect(),
@@ -271,6 +300,7 @@ impl Supervisor {
             mptcp::trim(&mut status);
         }
         status.warnings.extend(self.keeper.warnings().chain(self.state.warnings()));
+        status.warnings.extend(self.page.warning().into_iter().chain(crate::log::warning()));
         status
     }
 }

@@ -1,4 +1,4 @@
-//! Which config is in force: reloading, trials, and the way back from one that is not confirmed.
+//! Which config is in force: reloading, trials, and the way back from one that is broken or not confirmed.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -8,16 +8,25 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::Role;
-use crate::Error;
 use crate::config::{self, Config, Period};
 use crate::instance::real_path;
-use crate::state::StateFolder;
+use crate::state::{self, StateFolder};
 use crate::status::{Code, Warning};
+use crate::{Error, Instance};
 
 const TRIAL: &str = "trial.json";
+const LAST_GOOD: &str = "last-good.json";
+
+/// The last config that ran and was not on trial.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct LastGood {
+    /// It stands in for this file only, so that a mistyped `--config` is still an error.
+    file: String,
+    text: String,
+}
 
 /// Kept on disk until the trial is confirmed, so that a reboot does not bring the mistake back.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Trial {
     previous: String,
     tried: String,
@@ -31,6 +40,8 @@ enum Standing {
     },
     /// The file holds a config that was not confirmed.
     RolledBack,
+    /// The file could not be used at the start, for this reason.
+    Invalid(String),
 }
 
 pub(super) struct Keeper {
@@ -40,26 +51,99 @@ pub(super) struct Keeper {
     standing: Standing,
     /// Why the last reload failed.
     failure: Option<String>,
+    last_good: Option<LastGood>,
+}
+
+fn name_of(file: &Path) -> String {
+    std::path::absolute(file).unwrap_or_else(|_| file.to_owned()).to_string_lossy().into_owned()
+}
+
+/// An earlier config, to stand in for the file. A hub keeps only the routers that the file still holds, so one whose
+/// file cannot be read has nothing to fall back on.
+fn stand_in(file: &Path, earlier: &str) -> Result<Config, Error> {
+    let mut config = Config::parse(file, earlier)?;
+    if let Config::Hub(hub) = &mut config {
+        hub.keep_routers_found_in(&config::read_loosely(file)?);
+    }
+    Ok(config)
+}
+
+/// The earlier config to start with, if `text`, from the file, was never confirmed or is not usable.
+fn way_back(
+    file: &Path,
+    text: Option<&str>,
+    is_usable: bool,
+    trial: Option<Trial>,
+    good: Option<&LastGood>,
+) -> Option<String> {
+    match trial {
+        Some(trial) if !is_usable || Some(trial.tried.as_str()) == text => Some(trial.previous),
+        _ => good.filter(|good| !is_usable && good.file == name_of(file)).map(|good| good.text.clone()),
+    }
+}
+
+/// The config that `up` would start with.
+pub(crate) fn config_in_force(Instance { config: file, state_dir }: &Instance) -> Option<Config> {
+    let text = config::read(file).ok();
+    let parsed = text.as_ref().and_then(|text| Config::parse(file, text).ok());
+    let (trial, good) = (state::peek(state_dir, TRIAL), state::peek(state_dir, LAST_GOOD));
+    match way_back(file, text.as_deref(), parsed.is_some(), trial, good.as_ref()) {
+        Some(earlier) => Config::parse(file, &earlier).ok(),
+        None => parsed,
+    }
 }
 
 impl Keeper {
     pub fn has_fallback(state_dir: &Path) -> bool {
-        state_dir.join(TRIAL).exists()
+        [TRIAL, LAST_GOOD].iter().any(|name| state_dir.join(name).exists())
     }
 
-    pub fn open(file: &Path, state: &mut StateFolder) -> Result<(Self, Config), Error> {
-        let text = config::read(file)?;
-        let (text, standing, failure) = match (state.load::<Option<Trial>>(TRIAL), Config::parse(file, &text)) {
-            (Some(trial), _) if trial.tried == text => (trial.previous, Standing::RolledBack, None),
-            (Some(trial), Err(error)) => (trial.previous, Standing::RolledBack, Some(error.to_string())),
-            (_, parsed) => {
-                parsed?;
-                state.remove(TRIAL);
-                (text, Standing::Settled, None)
+    /// Calls `start` with the file's config or, if that is broken, unconfirmed or fails to start, with the last that
+    /// worked. When both fail, the error is the file's.
+    pub fn open<Started>(
+        file: &Path,
+        state: &mut StateFolder,
+        mut start: impl FnMut(Config, &mut StateFolder) -> Result<Started, Error>,
+    ) -> Result<(Self, Started), Error> {
+        let (trial, last_good): (Option<Trial>, _) = (state.load(TRIAL), state.load(LAST_GOOD));
+        let mut keeper =
+            Self { file: file.to_owned(), text: String::new(), standing: Standing::Settled, failure: None, last_good };
+        let read = config::read(file);
+        let text = read.as_ref().ok().cloned();
+        let earlier = |is_usable| way_back(file, text.as_deref(), is_usable, trial.clone(), keeper.last_good.as_ref());
+        let (unconfirmed, fallback) = (earlier(true), earlier(false));
+        if let Some(previous) = unconfirmed {
+            let started = start(stand_in(file, &previous)?, state)?;
+            return Ok((Self { text: previous, standing: Standing::RolledBack, ..keeper }, started));
+        }
+        let parsed = read.and_then(|text| Config::parse(file, &text)).map_err(Error::from);
+        match parsed.and_then(|config| start(config, state)) {
+            Ok(started) => {
+                keeper.text = text.unwrap_or_default();
+                keeper.settle(state);
+                Ok((keeper, started))
             }
-        };
-        let config = Config::parse(file, &text)?;
-        Ok((Self { file: file.to_owned(), text, standing, failure }, config))
+            Err(error) => {
+                let Some(earlier) = fallback.filter(|earlier| Some(earlier) != text.as_ref()) else {
+                    return Err(error);
+                };
+                let Ok(started) = stand_in(file, &earlier).and_then(|config| start(config, state)) else {
+                    return Err(error);
+                };
+                Ok((Self { text: earlier, standing: Standing::Invalid(error.to_string()), ..keeper }, started))
+            }
+        }
+    }
+
+    /// Takes the config in force as the one to go back to.
+    fn settle(&mut self, state: &mut StateFolder) {
+        self.standing = Standing::Settled;
+        let good = Some(LastGood { file: name_of(&self.file), text: self.text.clone() });
+        if good != self.last_good {
+            state.save(LAST_GOOD, &good);
+            self.last_good = good;
+        }
+        state.remove(TRIAL);
     }
 
     pub fn reload(
@@ -95,7 +179,7 @@ impl Keeper {
                 state.save(TRIAL, &Trial { previous: previous.clone(), tried: self.text.clone() });
                 self.standing = Standing::OnTrial { previous, deadline: Instant::now() + time };
             }
-            None => state.remove(TRIAL),
+            None => self.settle(state),
         }
         Ok(())
     }
@@ -104,7 +188,7 @@ impl Keeper {
         if file != real_path(&self.file) {
             return Err(Error::Refused(format!("the running Hawser uses another config, {}", self.file.display())));
         }
-        if !matches!(self.standing, Standing::Settled) {
+        if matches!(self.standing, Standing::OnTrial { .. } | Standing::RolledBack) {
             let why = "the file also holds changes that were never confirmed; `hawser reload` applies them all";
             return Err(Error::Refused(why.into()));
         }
@@ -113,11 +197,10 @@ impl Keeper {
 
     pub fn confirm(&mut self, state: &mut StateFolder) -> Result<(), Error> {
         let why = match self.standing {
-            Standing::Settled => "there is nothing to confirm: no `reload --confirm-within` is waiting",
+            Standing::Settled | Standing::Invalid(_) => "there is nothing to confirm: no `--confirm-within` is waiting",
             Standing::RolledBack => "too late: the change was rolled back; `hawser reload` applies it again",
             Standing::OnTrial { .. } => {
-                self.standing = Standing::Settled;
-                state.remove(TRIAL);
+                self.settle(state);
                 info!("the reloaded config was confirmed");
                 return Ok(());
             }
@@ -130,7 +213,7 @@ impl Keeper {
         if now < *deadline {
             return;
         }
-        match Config::parse(&self.file, previous).map_err(Error::from).and_then(|config| role.reconfigure(config)) {
+        match stand_in(&self.file, previous).and_then(|config| role.reconfigure(config)) {
             Ok(()) => {
                 self.text = std::mem::take(previous);
                 self.standing = Standing::RolledBack;
@@ -146,6 +229,9 @@ impl Keeper {
         let file = self.file.display();
         let standing = match &self.standing {
             Standing::Settled => None,
+            Standing::Invalid(why) => {
+                Some(Code::ConfigInvalid.says(format!("the last config that worked is in force, because {why}")))
+            }
             Standing::OnTrial { deadline, .. } => {
                 let left = Period(deadline.saturating_duration_since(Instant::now()));
                 Some(Code::ConfigOnTrial.says(format!("the reloaded config will be rolled back in {left}")))

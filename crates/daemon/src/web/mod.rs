@@ -57,10 +57,9 @@ pub(crate) fn start(
     let on_loopback = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
     let listener = match config.listen {
         _ if !config.enabled => return Ok(None),
-        Some(address) => TcpListener::bind(address).map_err(|error| {
-            Error::Refused(format!("cannot serve the status page on {address}: {error}; change `listen` under [web]"))
-        })?,
-        // A page that nobody asked for is no reason not to start, as beside another instance.
+        Some(address) => TcpListener::bind(address)
+            .map_err(|error| Error::Refused(format!("cannot serve the status page on {address}: {error}")))?,
+        // A page that nobody asked for is worth no warning, as beside another instance.
         None => match on_loopback(USUAL_PORT).or_else(|_| on_loopback(0)) {
             Ok(listener) => listener,
             Err(_) => return Ok(None),

@@ -1,6 +1,5 @@
 //! The person at the terminal during `hawser speedtest`.
 
-use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use daemon::config::{Period, Size};
@@ -15,7 +14,7 @@ pub struct Terminal {
 
 impl Operator for Terminal {
     fn allows_metered(&mut self, link: &Link) -> bool {
-        if self.metered || !io::stdin().is_terminal() {
+        if self.metered || !super::is_interactive() {
             return self.metered;
         }
         // Each direction is filled twice: alone, and in the bond.
@@ -23,9 +22,7 @@ impl Operator for Terminal {
             Some(bits) => format!("about {}", Size((bits as f64 / 4.0 * self.duration.as_secs_f64()) as u64)),
             None => format!("all it can carry for {}", Period(4 * self.duration)),
         };
-        eprint!("Link {} is metered, and the test would use {cost}. Test it? [y/N] ", link.name);
-        let answer = io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
-        ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+        super::agrees(&format!("Link {} is metered, and the test would use {cost}. Test it?", link.name))
     }
 
     fn starting(&mut self, name: &str) {

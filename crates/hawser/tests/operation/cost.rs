@@ -66,6 +66,27 @@ fn a_spent_quota_is_fresh_after_its_billing_day() {
 }
 
 #[test]
+fn a_count_can_be_set_and_outlives_a_new_name() {
+    let Some(site) = Site::with_links(2) else { return };
+    let (_hub, mut router) = site.bond(HAWSER, &second_link("quota = \"20 GB/week\""));
+    crate::assert_says(&router.try_run(&["link", "wan0", "used", "1GB"]).unwrap_err(), &["has no quota"]);
+    crate::assert_says(&router.try_run(&["link", "wan1", "used", "12"]).unwrap_err(), &["with its unit"]);
+    router.run(&["link", "wan1", "used", "12", "GB"]);
+    let megabytes = |router: &testkit::Daemon, name| {
+        link(&router.status(), name)["quota"]["used_bytes"].as_u64().unwrap() / 1_000_000
+    };
+    router.append_config("name = \"lte\"");
+    router.run(&["reload"]);
+    assert_eq!(megabytes(&router, "lte"), 12_000);
+    router.kill();
+    edit_config(&router, "\"lte\"", "\"sim\"");
+    router.up();
+    assert_eq!(megabytes(&router, "sim"), 12_000);
+    router.run(&["link", "sim", "used", "20GB"]);
+    wait_for_reason(&router, "sim", "quota");
+}
+
+#[test]
 fn traffic_around_the_bond_is_charged_to_the_quota_too() {
     let Some(site) = Site::with_links(2) else { return };
     let bypass = "[[bypass]]\nprotocol = \"tcp\"\nlink = \"wan1\"";
@@ -176,6 +197,7 @@ fn a_full_disk_gives_a_warning_and_no_outage() {
 
     fs::remove_file(disk.join("filler")).unwrap();
     wait_for("the state to be saved after all", || router.state_dir.join("links.json").metadata());
+    router.run(&["down"]);
 }
 
 #[test]

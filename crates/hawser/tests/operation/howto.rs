@@ -13,7 +13,7 @@ use crate::docs::{page, root};
 use crate::{HAWSER, assert_says};
 
 /// The first block fenced as `language` after `heading`.
-fn block(name: &str, heading: &str, language: &str) -> String {
+pub fn block(name: &str, heading: &str, language: &str) -> String {
     let page = page(name);
     let (_, rest) = page.split_once(heading).unwrap().1.split_once(&format!("```{language}\n")).unwrap();
     rest.split_once("```").unwrap().0.to_owned()

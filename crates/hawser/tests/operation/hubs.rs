@@ -6,32 +6,13 @@ use std::thread;
 use std::time::Duration;
 
 use testkit::{Daemon, HUB_PORT, HUB_V4, HUB_V6, Namespace, ORIGIN_V4, ORIGIN_V6, Site};
-use testkit::{tcp_seen_as, udp_seen_as, wait_for, wait_until, warning_codes};
+use testkit::{tcp_seen_as, wait_until, warning_codes};
 
-use crate::{HAWSER, assert_says, edit_config, restart};
+use crate::{ENGINES, HAWSER, assert_blocked, assert_says, edit_config, restart, wait_for_reason, wait_until_seen_as};
 
 /// Beside the first hub.
 const SECOND_HUB: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 51, 100, 3));
 const NAME_SERVER: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 1);
-
-#[track_caller]
-fn wait_until_seen_as(site: &Site, address: IpAddr) {
-    let origin = if address.is_ipv4() { ORIGIN_V4 } else { ORIGIN_V6 };
-    for seen_as in [tcp_seen_as, udp_seen_as] {
-        wait_for(&format!("the origin to see {address}"), || match seen_as(&site.lan, origin) {
-            Ok(seen) if seen == address => Ok(()),
-            other => Err(other),
-        });
-    }
-}
-
-#[track_caller]
-fn assert_blocked(site: &Site) {
-    for (from, origin) in [(&site.lan, ORIGIN_V4), (&site.lan, ORIGIN_V6), (&site.router, ORIGIN_V4)] {
-        tcp_seen_as(from, origin).unwrap_err();
-        udp_seen_as(from, origin).unwrap_err();
-    }
-}
 
 #[test]
 fn while_the_hub_is_down_traffic_goes_direct_in_both_families() {
@@ -120,8 +101,8 @@ fn the_router_moves_to_another_hub_only_when_that_one_answers() {
 }
 
 /// Answers every question about an IPv4 address with `answer`, or not at all. Ends once the test lets go of it.
-fn serve_names(site: &Site, answer: &Arc<Mutex<Option<IpAddr>>>) {
-    let socket = site.net.run(|| UdpSocket::bind((NAME_SERVER, 53)).unwrap()).unwrap();
+fn serve_names(machine: &Namespace, address: Ipv4Addr, answer: &Arc<Mutex<Option<IpAddr>>>) {
+    let socket = machine.run(|| UdpSocket::bind((address, 53)).unwrap()).unwrap();
     socket.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
     let answer = Arc::downgrade(answer);
     thread::spawn(move || {
@@ -145,7 +126,7 @@ fn a_hubs_name_is_resolved_over_the_links_remembered_and_followed() {
     let Some(site) = Site::with_links(2) else { return };
     site.darken(0, true);
     let answer = Arc::new(Mutex::new(None));
-    serve_names(&site, &answer);
+    serve_names(&site.net, NAME_SERVER, &answer);
     let settings = format!("[bond]\nfailover = \"1 s\"\nwithout_hub = \"block\"\n[dns]\nservers = \"{NAME_SERVER}\"");
     let (mut hub, mut router) = site.configure(HAWSER, &[], &settings);
     edit_config(&router, &HUB_V4.to_string(), "hub.test");
@@ -165,6 +146,59 @@ fn a_hubs_name_is_resolved_over_the_links_remembered_and_followed() {
     site.filter(1, &format!("ip daddr {HUB_V4} drop"));
     *answer.lock().unwrap() = Some(SECOND_HUB);
     conversation.echo(10_000).unwrap();
+}
+
+#[test]
+fn a_captive_portals_answer_is_neither_saved_nor_used_on_other_links() {
+    for engine in ENGINES {
+        let Some(site) = Site::with_links(2) else { return };
+        let portal = Ipv4Addr::new(192, 168, 100, 1);
+        let [lie, truth] = [portal.into(), HUB_V4].map(|answer| Arc::new(Mutex::new(Some(answer))));
+        serve_names(&site.modems[0], portal, &lie);
+        serve_names(&site.net, NAME_SERVER, &truth);
+        let _login_page = testkit::Echo::start(&site.modems[0], HUB_PORT);
+        site.darken(0, true);
+        let settings = format!("[dns]\nservers = [\"{portal}\", \"{NAME_SERVER}\"]");
+        let (mut hub, mut router) = site.configure(HAWSER, &["--engine", engine], &settings);
+        edit_config(&router, &HUB_V4.to_string(), "hub.test");
+        hub.up();
+        if engine == "bond" {
+            hub.status();
+            assert_says(
+                &router.run(&["doctor"]),
+                &["is told that the hub is at 192.168.100.1", "wan1 to hub.test:4433 works"],
+            );
+        }
+        router.up();
+        site.wait_for_bond();
+
+        // Now only the portal answers.
+        *truth.lock().unwrap() = None;
+        restart(&mut router);
+        site.wait_for_bond();
+        let saved = std::fs::read(router.state_dir.join("hubs.json")).unwrap();
+        let saved: serde_json::Value = serde_json::from_slice(&saved).unwrap();
+        assert_eq!(saved, serde_json::json!({"version": 1, "state": {"hub.test": [HUB_V4]}}));
+        site.darken(0, false);
+        wait_for_reason(&router, "wan0", "delivering");
+    }
+}
+
+#[test]
+fn a_silent_spare_is_named_and_a_hub_that_was_only_reordered_is_not_blamed() {
+    let Some(site) = Site::with_links(1) else { return };
+    let (_first, router) = site.bond(HAWSER, "[bond]\nfailover = \"1 s\"");
+    let mut second = add_second_hub(&site, &router);
+    second.kill();
+    let config = router.read_config();
+    let (start, spare) = config.split_at(config.rfind("[[hub]]").unwrap());
+    router.write_config(&start.replacen("\n[[hub]]", &format!("\n{spare}\n[[hub]]"), 1));
+    router.run(&["reload"]);
+    let status = router.wait_for_warning("spare-hub-silent");
+    assert_eq!((warning_codes(&status), &status["hub"]["index"]), (vec!["spare-hub-silent"], &1.into()));
+    assert_says(&router.run(&["doctor"]), &[&format!("the spare hub at {SECOND_HUB}")]);
+    second.up();
+    router.wait_for_status("no warning", |status| warning_codes(status).is_empty());
 }
 
 #[test]

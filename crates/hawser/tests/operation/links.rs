@@ -81,3 +81,37 @@ fn a_link_that_is_turned_off_drains_and_stays_off_until_turned_on() {
     router.run(&["link", "wan0", "on"]);
     wait_until_carried_by(&site, 0, &conversation);
 }
+
+#[test]
+fn turning_off_the_last_working_link_warns_asks_and_can_undo_itself() {
+    let Some(site) = Site::with_links(2).filter(|_| testkit::has_programs(&["script"])) else { return };
+    site.darken(1, true);
+    let (_hub, mut router) = site.bond(HAWSER, "");
+    let conversation = site.converse();
+    let turn_off = |router: &testkit::Daemon, words: &[&str]| {
+        let output = router.command(&[&["link"], words].concat()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let on_terminal = ["sh", "-c", "echo n | script -qec \"$*\" /dev/null", "sh"];
+    let output = router.command_under(&on_terminal, &["link", "wan0", "off"]).output().unwrap();
+    assert_says(&String::from_utf8_lossy(&output.stdout), &["last working link", "[y/N]", "was left on"]);
+    assert_eq!(turn_off(&router, &["wan1", "off"]), "");
+
+    assert_says(&turn_off(&router, &["wan0", "off", "--confirm-within", "1s"]), &["last working link"]);
+    wait_for_reason(&router, "wan0", "delivering");
+    conversation.echo(10_000).unwrap();
+    turn_off(&router, &["wan0", "off", "--confirm-within", "1h"]);
+    router.wait_for_warning("link-on-trial");
+    restart(&mut router);
+    wait_for_reason(&router, "wan0", "delivering");
+
+    turn_off(&router, &["wan0", "off", "--confirm-within", "1h"]);
+    router.run(&["confirm"]);
+    restart(&mut router);
+    assert_says(
+        &router.wait_for_warning("no-links")["warnings"].to_string(),
+        &["turned off by hand", "link 'wan0' on"],
+    );
+    assert_says(&String::from_utf8_lossy(&router.command(&["doctor"]).output().unwrap().stdout), &["off by hand"]);
+}

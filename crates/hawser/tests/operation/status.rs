@@ -77,3 +77,18 @@ fn a_cause_hides_its_symptoms_and_each_change_is_logged_without_keys() {
         assert!(!daemon.log().contains(key) && !daemon.status().to_string().contains(key));
     }
 }
+
+#[test]
+fn status_and_doctor_name_a_missing_interface_and_a_modem_on_the_lans_subnet() {
+    let Some(site) = Site::with_links(2) else { return };
+    let (_hub, mut router) = site.configure(HAWSER, &[], "[[rule]]\nlan_interface = \"guests\"\nblock = true");
+    crate::edit_config(&router, "[\"lan0\"]", "[\"lan0\", \"lan9\"]");
+    site.router.ip("addr add 192.168.50.77/24 dev wan0\naddr add fd00:50::77/64 dev wan1").unwrap();
+    let truths =
+        ["no interface lan9", "no interface guests", "wan0 was given 192.168.50.0/24", "wan1 was given fd00:50::/64"];
+    assert_says(&String::from_utf8_lossy(&router.command(&["doctor"]).output().unwrap().stdout), &truths);
+    router.up();
+    assert_says(&router.wait_for_warning("subnet-clash")["warnings"].to_string(), &truths);
+    site.router.veth("lan9", &site.lan, "eth9").unwrap();
+    router.wait_for_status("lan9 to be found", |status| !status["warnings"].to_string().contains("lan9"));
+}

@@ -2,6 +2,7 @@
 
 mod model;
 mod probe;
+mod restarts;
 mod rules;
 
 const HAWSER: &str = env!("CARGO_BIN_EXE_hawser");

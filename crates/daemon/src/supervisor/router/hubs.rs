@@ -1,67 +1,34 @@
 //! Which hub is in use, where the hubs are, and whether the router has given up waiting for one.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::Sender;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use bond::Carrier;
 use tracing::info;
 
-use super::links::Links;
-use super::survey::{Findings, Survey};
-use super::way::Way;
+use super::addresses::{AddressBook, FILE};
+use super::errand::{Errand, spends_budgets};
+use super::links::{Link, Links};
+use super::survey::{Route, Survey};
+use super::way::{self, Way};
 use super::{Event, resolve};
 use crate::config::{CarrierChoice, EngineKind, HubEntry, RouterConfig, WithoutHub};
+use crate::engine::LinkSnapshot;
 use crate::state::StateFolder;
 use crate::supervisor;
 
-const FILE: &str = "hubs.json";
-/// How soon a name with no known address is looked up again.
+/// How soon a name with no trusted address is looked up again.
 const LOOKUP_RETRY: Duration = Duration::from_secs(2);
+/// The spare hubs are tried once in this many `failover` times: a kilobyte a minute, by default.
+const SPARE_CHECK: u32 = 6;
+/// The same, when every link is metered.
+const METERED_SPARE_CHECK: u32 = 90;
 
-/// However long the silence, a link with an idle budget is tried on one errand in this many.
-const RAREST_SPENDING: u32 = 64;
-
-/// Work that is repeated on a thread of its own while the hub is silent.
-#[derive(Default)]
-struct Errand {
-    running: bool,
-    /// When it last ended, and how often it has run, since the hub last answered.
-    ended: Option<Instant>,
-    runs: u32,
-}
-
-impl Errand {
-    fn is_due(&self, every: Duration) -> bool {
-        !self.running && self.ended.is_none_or(|ended| ended.elapsed() >= every)
-    }
-
-    fn start(&mut self, events: &Sender<supervisor::Event>, work: impl FnOnce() -> Event + Send + 'static) {
-        let events = events.clone();
-        let run = move || drop(events.send(supervisor::Event::Router(work())));
-        self.running = thread::Builder::new().name("errand".into()).spawn(run).is_ok();
-        self.runs += 1;
-    }
-
-    fn end(&mut self) {
-        (self.running, self.ended) = (false, Some(Instant::now()));
-    }
-
-    fn forget(&mut self) {
-        (self.ended, self.runs) = (None, 0);
-    }
-}
-
-/// Whether an errand that has run `runs` times in vain may spend from idle budgets. It may ever more rarely.
-fn spends_budgets(runs: u32) -> bool {
-    runs.is_power_of_two() || (runs > 0 && runs.is_multiple_of(RAREST_SPENDING))
-}
-
-#[derive(Default)]
 struct Lookup {
     errand: Errand,
+    began: Instant,
     failure: Option<String>,
 }
 
@@ -74,8 +41,12 @@ pub(super) struct Hubs {
     pub given_up: bool,
     /// Whether the hub in use reaches IPv6; unknown until it has answered.
     pub ipv6: Option<bool>,
-    /// The last known addresses of each name.
-    known: BTreeMap<String, Vec<IpAddr>>,
+    /// The hubs that the router left, or skipped, because they did not answer.
+    pub passed_over: Vec<HubEntry>,
+    /// The hubs that are not in use, and did not answer when last tried.
+    pub silent_spares: Vec<HubEntry>,
+    spare_check: Errand,
+    book: AddressBook,
     lookups: HashMap<String, Lookup>,
     survey: Errand,
     engine_check: Errand,
@@ -93,7 +64,10 @@ impl Hubs {
             silent_since: Some(Instant::now()),
             given_up: false,
             ipv6: None,
-            known: state.load(FILE),
+            passed_over: Vec::new(),
+            silent_spares: Vec::new(),
+            spare_check: Errand::default(),
+            book: AddressBook::new(state.load(FILE)),
             lookups: HashMap::new(),
             survey: Errand::default(),
             engine_check: Errand::default(),
@@ -103,9 +77,32 @@ impl Hubs {
         }
     }
 
+    /// The addresses that every link may use.
+    pub fn trusted(&self, hub: &HubEntry) -> Vec<SocketAddr> {
+        with_port(hub, self.book.trusted(&hub.endpoint.host).to_vec())
+    }
+
+    /// Those that are trusted or, while there is none, all that are being tried.
     pub fn addresses(&self, hub: &HubEntry) -> Vec<SocketAddr> {
-        let known = self.known.get(&hub.endpoint.host).into_iter().flatten();
-        hub.endpoint.address().into_iter().chain(known.map(|&ip| SocketAddr::new(ip, hub.endpoint.port))).collect()
+        with_port(hub, self.book.known(&hub.endpoint.host))
+    }
+
+    /// Where one link looks for a hub, likeliest first.
+    pub fn addresses_on(&self, hub: &HubEntry, link: &Link) -> Vec<SocketAddr> {
+        with_port(hub, self.book.for_link(&hub.endpoint.host, &link.name))
+    }
+
+    /// Trusts the address at which a link hears the hub. Says whether that address is new.
+    pub fn heard(&mut self, hub: &HubEntry, link: &LinkSnapshot, state: &mut StateFolder) -> bool {
+        let heard = link.stats.silent_for.and_then(|silence| Instant::now().checked_sub(silence));
+        let (Some(remote), Some(heard)) = (link.remote, heard) else { return false };
+        let (host, address) = (&hub.endpoint.host, remote.ip().to_canonical());
+        let is_new = self.book.authenticated(host, &link.stats.settings.name, address, heard);
+        if is_new {
+            info!("{host} is at {address}");
+            state.save(FILE, &self.book.trusted);
+        }
+        is_new
     }
 
     /// Why the hub's name could not be looked up.
@@ -137,30 +134,82 @@ impl Hubs {
     }
 
     /// Starts whichever errands are due.
-    pub fn tick(&mut self, config: &RouterConfig, links: &Links, intercepting: bool) {
-        self.lookups.retain(|host, _| config.hubs.iter().any(|hub| hub.endpoint.host == *host));
+    pub fn tick(&mut self, config: &RouterConfig, links: &Links, intercepting: bool, without_hub: WithoutHub) {
+        let is_configured = |host: &str| config.hubs.iter().any(|hub| hub.endpoint.host == host);
+        self.lookups.retain(|host, _| is_configured(host));
+        self.book.retain(is_configured, |name| links.current.iter().any(|link| link.name == name && link.is_ready()));
+        self.passed_over.retain(|hub| config.hubs.contains(hub));
+        self.silent_spares.retain(|hub| config.hubs.contains(hub) && *hub != config.hubs[self.index]);
         for hub in config.hubs.iter().filter(|hub| hub.endpoint.address().is_none()) {
-            self.look_up_if_due(&hub.endpoint.host, config, links, intercepting);
+            self.look_up_if_due(hub, config, links, intercepting);
         }
         self.check_engine_if_due(config, links);
+        self.check_spares_if_due(config, links);
         let is_overdue = self.silent_since.is_some_and(|since| since.elapsed() >= config.failover);
         if !is_overdue || !self.survey.is_due(config.failover) {
             return;
         }
-        let others = config.hubs.iter().enumerate().filter(|(index, _)| *index != self.index);
-        let must_choose_link =
-            intercepting && config.without_hub == WithoutHub::Direct && links.fit_for_direct().count() > 1;
-        let survey = Survey {
-            engine: config.engine,
-            key: config.private_key.clone(),
-            ways: self.ways(links, self.survey.runs),
-            silent: if must_choose_link { self.addresses(&config.hubs[self.index]) } else { Vec::new() },
-            others: others.map(|(_, hub)| (hub.clone(), self.addresses(hub))).collect(),
-        };
-        if config.without_hub != WithoutHub::Wait && intercepting && spends_budgets(self.survey.runs) {
+        let survey = self.survey_of_spares(config, &self.ways(links, self.survey.runs));
+        if without_hub != WithoutHub::Wait && intercepting && spends_budgets(self.survey.runs) {
             self.calling_until = Some(Instant::now() + (config.failover / 3).max(Duration::from_secs(2)));
         }
-        self.survey.start(&self.events, || Event::Surveyed(survey.run()));
+        self.survey.start(&self.events, move || Event::Surveyed(survey.first_answering()));
+    }
+
+    /// Each link's ways to a hub.
+    fn routes(&self, hub: &HubEntry, ways: &[Way]) -> Vec<Route> {
+        let trusted = self.trusted(hub);
+        let mut routes = Vec::new();
+        for way in ways {
+            let own = way.link.entry.hub;
+            let addresses = own.map_or_else(|| self.addresses_on(hub, &way.link), |own| vec![own]);
+            for address in addresses.into_iter().filter(|address| way.reaches(address.ip())) {
+                // A portal accepts connections at the address that it gave.
+                let is_credible = own.is_some() || trusted.contains(&address) || way::is_public(address.ip());
+                routes.push((Way { trusts_tcp: way.trusts_tcp && is_credible, ..way.clone() }, address));
+            }
+        }
+        routes
+    }
+
+    fn survey_of_spares(&self, config: &RouterConfig, ways: &[Way]) -> Survey {
+        let spares = config.hubs.iter().enumerate().filter(|(index, _)| *index != self.index);
+        let hubs = spares.map(|(_, hub)| (hub.clone(), self.routes(hub, ways))).collect();
+        Survey { engine: config.engine, key: config.private_key.clone(), hubs }
+    }
+
+    /// A spare that does not answer is otherwise found out only when it is needed.
+    fn check_spares_if_due(&mut self, config: &RouterConfig, links: &Links) {
+        if config.hubs.len() < 2 || self.silent_since.is_some() {
+            return;
+        }
+        let mut ways = self.ways(links, 0);
+        ways.retain(|way| way.link.entry.idle_budget.is_none() && links.works(&way.link.name));
+        let is_free = ways.iter().any(|way| !way.link.entry.is_metered());
+        ways.retain(|way| !is_free || !way.link.entry.is_metered());
+        let every = match is_free {
+            true if self.silent_spares.is_empty() => SPARE_CHECK,
+            true => 1,
+            false => METERED_SPARE_CHECK,
+        };
+        let is_looking_up = self.lookups.values().any(|lookup| !lookup.errand.is_due(Duration::ZERO));
+        if !ways.is_empty() && !is_looking_up && self.spare_check.is_due(config.failover * every) {
+            let survey = self.survey_of_spares(config, &ways);
+            self.spare_check.start(&self.events, move || Event::SparesChecked(survey.silent()));
+        }
+    }
+
+    pub fn spares_checked(&mut self, silent: Vec<HubEntry>) {
+        self.spare_check.end();
+        // An outage of the links silences every hub.
+        if self.silent_since.is_none() {
+            self.silent_spares = silent;
+        }
+    }
+
+    /// The list of hubs has changed.
+    pub fn check_spares_soon(&mut self) {
+        self.spare_check.forget();
     }
 
     /// Each engine's hub ignores the other's handshake, so only trying the other tells that from a hub that is down.
@@ -174,10 +223,10 @@ impl Hubs {
         ways.retain(|way| way.link.entry.idle_budget.is_none());
         ways.iter_mut().for_each(|way| way.trusts_tcp = false);
         let engine = if config.engine == EngineKind::Bond { EngineKind::Mptcp } else { EngineKind::Bond };
-        let survey = Survey { engine, key: config.private_key.clone(), ways, silent: Vec::new(), others: Vec::new() };
-        let hub = config.hubs[self.index].clone();
-        let addresses = self.addresses(&hub);
-        self.engine_check.start(&self.events, move || Event::EngineChecked(survey.is_answered_by(&hub, &addresses)));
+        let hub = &config.hubs[self.index];
+        let hubs = vec![(hub.clone(), self.routes(hub, &ways))];
+        let survey = Survey { engine, key: config.private_key.clone(), hubs };
+        self.engine_check.start(&self.events, move || Event::EngineChecked(survey.first_answering().is_some()));
     }
 
     pub fn engine_checked(&mut self, differs: bool) {
@@ -185,20 +234,31 @@ impl Hubs {
         self.engine_differs = differs && self.silent_since.is_some();
     }
 
-    fn look_up_if_due(&mut self, host: &str, config: &RouterConfig, links: &Links, intercepting: bool) {
+    fn look_up_if_due(&mut self, hub: &HubEntry, config: &RouterConfig, links: &Links, intercepting: bool) {
+        let host = &hub.endpoint.host;
         let runs = self.lookups.get(host).map_or(0, |lookup| lookup.errand.runs);
-        let ways = self.ways(links, runs);
-        let errand = &mut self.lookups.entry(host.to_owned()).or_default().errand;
+        let mut ways = self.ways(links, runs);
+        let fresh = || Lookup { errand: Errand::default(), began: Instant::now(), failure: None };
+        let lookup = self.lookups.entry(host.clone()).or_insert_with(fresh);
         let every = match self.silent_since {
+            // A spare may have moved.
+            None if self.silent_spares.contains(hub) => {
+                ways.retain(|way| way.link.entry.idle_budget.is_none());
+                config.failover * SPARE_CHECK
+            }
             None => Duration::MAX,
-            Some(_) if self.known.contains_key(host) => config.failover,
+            Some(_) if !self.book.trusted(host).is_empty() => config.failover,
             Some(_) => (LOOKUP_RETRY * (1 + runs / 4)).min(config.failover),
         };
-        if errand.is_due(every) && links.current.iter().any(|link| link.is_ready()) {
-            let (host, servers) = (host.to_owned(), config.name_servers.clone());
-            errand.start(&self.events, move || {
-                let addresses = resolve::look_up(&host, &ways, &servers, intercepting);
-                Event::Resolved { host, addresses }
+        if lookup.errand.is_due(every) && links.current.iter().any(|link| link.is_ready()) {
+            let (host, servers, events) = (host.clone(), config.name_servers.clone(), self.events.clone());
+            lookup.began = Instant::now();
+            lookup.errand.start(&self.events, move || {
+                let outcome = resolve::look_up(&host, &ways, &servers, intercepting, |link, addresses| {
+                    let (host, link) = (host.clone(), link.map(str::to_owned));
+                    let _ = events.send(supervisor::Event::Router(Event::Offered { host, link, addresses }));
+                });
+                Event::LookedUp { host, failure: outcome.err() }
             });
         }
     }
@@ -221,35 +281,39 @@ impl Hubs {
         ways.collect()
     }
 
-    pub fn resolved(&mut self, host: String, addresses: Result<Vec<IpAddr>, String>, state: &mut StateFolder) {
-        let Some(lookup) = self.lookups.get_mut(&host) else { return };
-        lookup.errand.end();
-        lookup.failure = addresses.as_ref().err().cloned();
-        // While the hub answers where it is, no name server is believed over it.
-        let is_needed = self.silent_since.is_some() || !self.known.contains_key(&host);
-        if let Ok(addresses) = addresses
-            && self.known.get(&host) != Some(&addresses)
-            && is_needed
-        {
-            info!("{host} is at {addresses:?}");
-            self.known.retain(|name, _| self.lookups.contains_key(name));
-            self.known.insert(host, addresses);
-            state.save(FILE, &self.known);
+    /// An answer that came over `link`, or with none, from this machine and so for all of them.
+    pub fn offered(&mut self, host: &str, link: Option<&str>, addresses: &[IpAddr], links: &Links) {
+        for one in links.current.iter().filter(|one| link.is_none_or(|link| link == one.name)) {
+            self.book.offer(Instant::now(), host, &one.name, addresses);
         }
     }
 
-    pub fn surveyed(&mut self, findings: &Findings, config: &RouterConfig) {
+    pub fn looked_up(&mut self, host: &str, failure: Option<String>) {
+        let Some(lookup) = self.lookups.get_mut(host) else { return };
+        lookup.errand.end();
+        lookup.failure = failure;
+        self.book.lookup_ended(host, lookup.began);
+    }
+
+    pub fn surveyed(&mut self, answering: Option<&HubEntry>, config: &RouterConfig) {
         self.survey.end();
         // The hub may have answered, and even gone again, while the survey ran.
         if self.silent_since.is_none_or(|since| since.elapsed() < config.failover) {
             return self.survey.forget();
         }
-        match config.hubs.iter().position(|hub| Some(hub) == findings.answering.as_ref()) {
+        match config.hubs.iter().position(|hub| Some(hub) == answering) {
             Some(index) => {
                 info!("moving to the hub at {}, which answers", config.hubs[index].endpoint);
+                self.passed_over = config.hubs[..index].to_vec();
                 (self.index, self.silent_since) = (index, Some(Instant::now()));
+                self.check_spares_soon();
             }
             None => self.given_up = true,
         }
     }
+}
+
+fn with_port(hub: &HubEntry, found: Vec<IpAddr>) -> Vec<SocketAddr> {
+    let found = found.into_iter().map(|ip| SocketAddr::new(ip, hub.endpoint.port));
+    hub.endpoint.address().into_iter().chain(found).collect()
 }

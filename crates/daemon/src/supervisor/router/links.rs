@@ -1,7 +1,8 @@
 //! The links as they are now: the config's entries joined with the interfaces that match them.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use bond::{Carrier, UpDown};
@@ -13,7 +14,7 @@ use crate::config::{self, LinkEntry, Profile, RouterConfig};
 use crate::engine;
 use crate::state::StateFolder;
 
-const FILE: &str = "links.json";
+pub(super) const FILE: &str = "links.json";
 /// Links last seen working within this time of each other are taken to be equally sound.
 const EQUALLY_SOUND: Duration = Duration::from_secs(5);
 
@@ -43,6 +44,11 @@ impl Link {
         !self.off && !self.over_quota
     }
 
+    /// Unbonded traffic takes the link for which this is least.
+    pub fn price(&self) -> (bond::Tier, u8, bool) {
+        (self.entry.tier, self.entry.cost, self.entry.is_metered())
+    }
+
     /// Whether `word`, from a rule or a command, means this link.
     pub fn is_called(&self, word: &str) -> bool {
         let device = self.device.as_ref().map(|device| &device.name);
@@ -67,7 +73,7 @@ impl Link {
         }
     }
 
-    pub fn for_engine(&self, calling: bool) -> engine::LinkSettings {
+    pub fn for_engine(&self, calling: bool, hub_candidates: Vec<SocketAddr>) -> engine::LinkSettings {
         let (device, settings) = (self.device.as_ref(), self.settings());
         let identity = device.map(|device| {
             (device.index, [&device.v4, &device.v6].map(|family| family.as_ref().map(|attached| attached.address)))
@@ -80,6 +86,7 @@ impl Link {
             ipv6: device.is_none_or(|device| device.v6.is_some()),
             mtu: device.map(|device| u16::try_from(device.mtu).unwrap_or(u16::MAX)),
             hub_address: self.entry.hub,
+            hub_candidates,
             carrier: self.entry.carrier,
             bond: bond::LinkSettings { idle_budget: settings.idle_budget.filter(|_| !calling), ..settings },
         }
@@ -88,7 +95,8 @@ impl Link {
 
 /// When a link was last seen to work, and over what.
 struct Health {
-    worked: Instant,
+    /// Forgotten once it is found not to.
+    worked: Option<Instant>,
     carrier: Carrier,
 }
 
@@ -99,16 +107,28 @@ pub(super) struct Links {
     pub current: Vec<Link>,
     /// The names of links, and of whole entries, that were turned off.
     off: BTreeSet<String>,
+    /// Those of them that come back on at this time, unless confirmed. They are not saved as off.
+    pub on_trial: BTreeMap<String, Instant>,
     health: HashMap<String, Health>,
 }
 
 impl Links {
     pub fn load(state: &mut StateFolder) -> Self {
-        Self { devices: Vec::new(), current: Vec::new(), off: state.load(FILE), health: HashMap::new() }
+        Self {
+            devices: Vec::new(),
+            current: Vec::new(),
+            off: state.load(FILE),
+            on_trial: BTreeMap::new(),
+            health: HashMap::new(),
+        }
     }
 
     /// Works the links out afresh, and says whether any has changed.
     pub fn refresh(&mut self, config: &RouterConfig, quotas: &Quotas) -> bool {
+        for (name, _) in self.on_trial.extract_if(.., |_, deadline| Instant::now() >= *deadline) {
+            info!("link {name} is on again, since turning it off was not confirmed");
+            self.off.remove(&name);
+        }
         let link = |(entry, device): (LinkEntry, Option<&host::Link>)| {
             let link = Link::new(entry, device);
             let off = self.off.contains(&link.name) || self.off.contains(&link.entry.name);
@@ -127,7 +147,21 @@ impl Links {
 
     pub fn saw_working(&mut self, name: &str, carrier: Option<Carrier>) {
         let carrier = carrier.or(self.carrier(name)).unwrap_or_default();
-        self.health.insert(name.to_owned(), Health { worked: Instant::now(), carrier });
+        self.health.insert(name.to_owned(), Health { worked: Some(Instant::now()), carrier });
+    }
+
+    pub fn doubt(&mut self, name: &str) {
+        if let Some(health) = self.health.get_mut(name) {
+            health.worked = None;
+        }
+    }
+
+    fn worked(&self, name: &str) -> Option<Instant> {
+        self.health.get(name)?.worked
+    }
+
+    pub fn works(&self, name: &str) -> bool {
+        self.worked(name).is_some_and(|time| time.elapsed() < EQUALLY_SOUND)
     }
 
     /// What the link last worked over.
@@ -144,11 +178,11 @@ impl Links {
 
     /// The links that may carry unbonded traffic, best first: those most lately seen working, by tier and cost.
     pub fn ranked_for_direct(&self) -> Vec<&Link> {
-        let worked = |link: &Link| self.health.get(&link.name).map(|health| health.worked);
+        let worked = |link: &Link| self.worked(&link.name);
         let latest = self.fit_for_direct().filter_map(worked).max();
         let is_doubtful = |link| worked(link).map(|time| time + EQUALLY_SOUND) < latest;
         let mut ranked: Vec<_> = self.fit_for_direct().collect();
-        ranked.sort_by_key(|&link| (is_doubtful(link), link.entry.tier, link.entry.cost));
+        ranked.sort_by_key(|&link| (is_doubtful(link), link.price()));
         ranked
     }
 
@@ -157,7 +191,8 @@ impl Links {
         self.ranked_for_direct().first()?.device.as_ref().map(|device| device.name.clone())
     }
 
-    pub fn switch(&mut self, word: &str, on: bool, state: &mut StateFolder) -> Result<(), Error> {
+    /// The links that a command's `word` means.
+    pub fn called(&self, word: &str) -> Result<Vec<&Link>, Error> {
         let called: Vec<_> = self.current.iter().filter(|link| link.is_called(word)).collect();
         if called.is_empty() && !self.off.contains(word) {
             let names = || self.current.iter().map(|link| link.name.as_str());
@@ -167,24 +202,50 @@ impl Links {
             };
             return Err(Error::Refused(format!("there is no link called {word}; {advice}")));
         }
+        Ok(called)
+    }
+
+    pub fn switch(
+        &mut self,
+        word: &str,
+        on: bool,
+        trial: Option<Duration>,
+        state: &mut StateFolder,
+    ) -> Result<(), Error> {
+        let called = self.called(word)?;
         let is_held =
             |link: &&&Link| word != link.entry.name && link.entry.is_pattern() && self.off.contains(&link.entry.name);
         if let Some(link) = called.iter().find(is_held).filter(|_| on) {
             return Err(Error::Refused(format!("all of {0} is off; run `hawser link '{0}' on`", link.entry.name)));
         }
-        for link in called {
-            match on {
-                true => self.off.remove(&link.name),
-                // An entry's name also covers its interfaces that are yet to come.
-                false => self.off.insert(if word == link.entry.name { word.to_owned() } else { link.name.clone() }),
-            };
+        // An entry's name also covers its interfaces that are yet to come.
+        let name = |link: &Link| if word == link.entry.name && !on { word.to_owned() } else { link.name.clone() };
+        let names: BTreeSet<_> = called.into_iter().map(name).chain(on.then(|| word.to_owned())).collect();
+        for name in names {
+            let was_settled_off = self.on_trial.remove(&name).is_none() && self.off.contains(&name);
+            if on {
+                self.off.remove(&name);
+                continue;
+            }
+            self.on_trial.extend(trial.filter(|_| !was_settled_off).map(|time| (name.clone(), Instant::now() + time)));
+            self.off.insert(name);
         }
-        if on {
-            self.off.remove(word);
-        }
-        state.save(FILE, &self.off);
+        self.save(state);
         info!("link {word} was turned {}", if on { "on" } else { "off" });
         Ok(())
+    }
+
+    /// Says whether any link was on trial.
+    pub fn confirm(&mut self, state: &mut StateFolder) -> bool {
+        let any = !std::mem::take(&mut self.on_trial).is_empty();
+        if any {
+            self.save(state);
+        }
+        any
+    }
+
+    fn save(&self, state: &mut StateFolder) {
+        state.save(FILE, &Vec::from_iter(self.off.iter().filter(|name| !self.on_trial.contains_key(*name))));
     }
 }
 

@@ -17,10 +17,20 @@ const DEFAULT_PROXY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr:
 const ANY_PORT: SocketAddr = SocketAddr::new(DEFAULT_PROXY.ip(), 0);
 
 impl Site {
+    /// The config's choice, unless the owner has made another for this outage.
+    pub(super) fn without_hub(&self) -> WithoutHub {
+        match self.choice {
+            Some(choice) if choice.direct => WithoutHub::Direct,
+            Some(_) if self.config.without_hub == WithoutHub::Direct => WithoutHub::Wait,
+            _ => self.config.without_hub,
+        }
+    }
+
     pub(super) fn state(&self) -> State {
-        match self.config.without_hub {
+        let is_told = self.choice.is_some_and(|choice| choice.has_begun);
+        match self.without_hub() {
             _ if self.hubs.silent_since.is_none() => State::Connected,
-            _ if !self.hubs.given_up || !self.intercepting => State::Connecting,
+            _ if !(self.hubs.given_up || is_told) || !self.intercepting => State::Connecting,
             WithoutHub::Block => State::Blocked,
             WithoutHub::Direct if self.links.best_for_direct().is_some() => State::Direct,
             WithoutHub::Direct | WithoutHub::Wait => State::Connecting,
@@ -32,17 +42,13 @@ impl Site {
         let hub = &config.hubs[self.hubs.index];
         let forwards = config.forwards.iter();
         RouterSettings {
-            hub: HubTarget {
-                key: hub.public_key,
-                gate: hub.invitation_key.clone(),
-                addresses: self.hubs.addresses(hub),
-            },
+            hub: HubTarget { key: hub.public_key, gate: hub.invitation_key.clone(), addresses: self.hubs.trusted(hub) },
             links: self
                 .links
                 .current
                 .iter()
                 .filter(|link| link.is_ready())
-                .map(|link| link.for_engine(self.calling))
+                .map(|link| link.for_engine(self.calling, self.hubs.addresses_on(hub, link)))
                 .collect(),
             rules: self
                 .lent
@@ -56,6 +62,7 @@ impl Site {
             proxy: config
                 .proxy
                 .or((!self.intercepting).then_some(DEFAULT_PROXY))
+                .filter(|_| self.proxy_obstacle.is_none())
                 .or(self.lent.as_ref().map(|_| ANY_PORT)),
             tun: self.tun.clone(),
             options: config.options,

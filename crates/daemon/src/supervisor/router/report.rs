@@ -1,14 +1,14 @@
 //! The router's part of its status.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bond::Carrier;
 
 use super::Site;
 use super::links::Link;
-use crate::config::{CarrierChoice, Period, Role, Size};
+use crate::config::{CarrierChoice, HubEntry, Period, Role, Size};
 use crate::engine::Snapshot;
-use crate::status::{self, Code, History, LimitCode, LinkState, Reason, Status, Warning, describe};
+use crate::status::{self, Code, History, LimitCode, LinkState, Reason, State, Status, Warning, describe};
 
 /// A hub that has been silent for less than this may only be starting, or changing links.
 const WORTH_A_WARNING: Duration = Duration::from_secs(3);
@@ -67,6 +67,13 @@ impl Site {
     /// A cause hides its symptoms: no links hide a silent hub, which hides each link's silence.
     fn warnings(&self, status: &Status) -> Vec<Warning> {
         let mut warnings = Vec::from_iter(self.hub_warning(status));
+        warnings.extend(self.spare_warnings().chain(self.choice_warning(status)));
+        warnings.extend(self.links.on_trial.iter().map(|(name, deadline)| {
+            Code::LinkOnTrial.about(name, format!("link {name} comes back on in {}", time_until(*deadline)))
+        }));
+        if let (Some(address), Some(error)) = (self.config.proxy, &self.proxy_obstacle) {
+            warnings.push(Code::NotListening.about("proxy", format!("cannot serve the proxy on {address}: {error}")));
+        }
         let settled = self.hubs.silent_since.is_none() && status.uptime_s >= WORTH_A_WARNING.as_secs();
         for (link, described) in self.links.current.iter().zip(&status.bond.links) {
             warnings.extend(link_warning(link, described).filter(|_| settled));
@@ -86,18 +93,64 @@ impl Site {
         warnings
     }
 
+    fn choice_warning(&self, status: &Status) -> Option<Warning> {
+        let choice = self.choice?;
+        let outage = if choice.has_begun { "until a hub answers" } else { "in the next outage of the hub" };
+        let limit =
+            choice.until.map(|until| format!(", for at most {} from now", time_until(until))).unwrap_or_default();
+        Some(match choice.direct {
+            true if choice.has_begun && status.state != State::Direct => Code::DirectOn
+                .says(format!("traffic may leave unencrypted {outage}{limit}, but no link is fit for that")),
+            true => Code::DirectOn.says(format!("traffic leaves unbonded and unencrypted {outage}{limit}")),
+            false => Code::DirectOff.says(format!("traffic waits rather than go direct {outage}{limit}")),
+        })
+    }
+
+    /// The first hub, if it is not in use because it did not answer.
+    fn abandoned_hub(&self) -> Option<&HubEntry> {
+        self.config.hubs.first().filter(|first| self.hubs.index > 0 && self.hubs.passed_over.contains(first))
+    }
+
+    fn spare_warnings(&self) -> impl Iterator<Item = Warning> {
+        let is_news = |hub: &&HubEntry| self.hubs.silent_since.is_none() && Some(*hub) != self.abandoned_hub();
+        self.hubs.silent_spares.iter().filter(is_news).map(|hub| {
+            let endpoint = hub.endpoint.to_string();
+            Code::SpareHubSilent.about(&endpoint, format!("the spare hub at {endpoint} does not answer"))
+        })
+    }
+
+    fn no_links_warning(&self) -> Option<Warning> {
+        let ready = || self.links.current.iter().filter(|link| link.is_ready());
+        if ready().any(Link::is_allowed) {
+            return None;
+        }
+        Some(match ready().find(|link| link.off) {
+            Some(link) => {
+                let others = if ready().all(|link| link.off) { "" } else { ", or has spent its quota" };
+                let message = format!("every link that is up was turned off by hand{others}");
+                Warning { remedy: format!("Run `hawser link '{}' on`.", link.name), ..Code::NoLinks.says(message) }
+            }
+            None if ready().next().is_some() => Warning {
+                remedy: Code::QuotaSpent.says("").remedy,
+                ..Code::NoLinks.says("every link that is up has spent its quota")
+            },
+            None => Code::NoLinks.says("no link is up and routed"),
+        })
+    }
+
     fn hub_warning(&self, status: &Status) -> Option<Warning> {
+        if let Some(warning) = self.no_links_warning() {
+            return Some(warning);
+        }
         let hub = &self.config.hubs[self.hubs.index];
         let endpoint = hub.endpoint.to_string();
         let Some(silent) = self.hubs.silent_since.map(|since| since.elapsed()) else {
-            let first = &self.config.hubs[0].endpoint;
+            let first = &self.abandoned_hub()?.endpoint;
             let message = format!("the hub at {endpoint} is in use, since that at {first} did not answer");
-            return (self.hubs.index > 0).then(|| Code::HubFailedOver.about(&endpoint, message));
+            return Some(Code::HubFailedOver.about(&endpoint, message));
         };
         let is_incompatible = status.warnings.iter().any(|warning| warning.code == Code::HubIncompatible.name());
-        if !self.links.current.iter().any(|link| link.is_ready() && link.is_allowed()) {
-            Some(Code::NoLinks.says("no link is up, routed and allowed to carry traffic"))
-        } else if let Some(failure) = self.hubs.lookup_failure(hub).filter(|_| self.hubs.addresses(hub).is_empty()) {
+        if let Some(failure) = self.hubs.lookup_failure(hub).filter(|_| self.hubs.addresses(hub).is_empty()) {
             Some(Code::HubUnresolved.about(&endpoint, format!("cannot find {}: {failure}", hub.endpoint.host)))
         } else if self.hubs.engine_differs {
             let ours = self.config.engine.name();
@@ -110,6 +163,10 @@ impl Site {
             None
         }
     }
+}
+
+fn time_until(deadline: Instant) -> Period {
+    Period(deadline.saturating_duration_since(Instant::now()))
 }
 
 fn link_warning(link: &Link, described: &status::Link) -> Option<Warning> {

@@ -12,49 +12,73 @@ use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
 use super::way::{self, Way};
 
 const MOST_ADDRESSES: usize = 8;
+pub(super) const PORT: u16 = 53;
 const MOST_SERVERS: usize = 4;
 /// The second is where systemd-resolved lists the servers behind its loopback stub.
 const SERVER_LISTS: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
 
+/// Asks `servers` over every way at once; with none, the system's servers and each link's gateway. Each answer goes
+/// to `found` as it comes, with its link's name unless it is this machine's own. Fails if there was none.
 pub(super) fn look_up(
     host: &str,
     ways: &[Way],
     servers: &[SocketAddr],
     intercepting: bool,
-) -> Result<Vec<IpAddr>, String> {
-    if intercepting || !servers.is_empty() { over_links(host, ways, servers) } else { by_system(host) }
-}
-
-/// Where nothing is intercepted, the system's resolver is safe to use.
-fn by_system(host: &str) -> Result<Vec<IpAddr>, String> {
-    let addresses = (host, 0).to_socket_addrs().map_err(|error| error.to_string())?;
-    Ok(tidy(addresses.map(|address| address.ip()).collect()))
-}
-
-/// Asks `servers` over every way at once; with none, the system's servers and each link's gateway.
-fn over_links(host: &str, ways: &[Way], servers: &[SocketAddr]) -> Result<Vec<IpAddr>, String> {
-    let listed = in_hosts_file(&fs::read_to_string("/etc/hosts").unwrap_or_default(), host);
-    if !listed.is_empty() {
-        return Ok(tidy(listed));
+    mut found: impl FnMut(Option<&str>, Vec<IpAddr>),
+) -> Result<(), String> {
+    // Where nothing is intercepted, the system's resolver is safe to use.
+    let own = match intercepting || !servers.is_empty() {
+        true => in_hosts_file(&fs::read_to_string("/etc/hosts").unwrap_or_default(), host),
+        false => (host, 0).to_socket_addrs().map_err(|error| error.to_string())?.map(|one| one.ip()).collect(),
+    };
+    if !own.is_empty() {
+        found(None, tidy(own));
+        return Ok(());
     }
-    let system: Vec<_> =
-        SERVER_LISTS.iter().flat_map(|list| name_servers(&fs::read_to_string(list).unwrap_or_default())).collect();
+    let shared = shared_servers(servers);
     let mut attempts = Vec::new();
     for way in ways {
-        let found = system.iter().copied().take(MOST_SERVERS).chain(way.gateways()).map(|ip| SocketAddr::new(ip, 53));
-        let servers = if servers.is_empty() { found.collect() } else { servers.to_vec() };
-        attempts
-            .extend(servers.into_iter().filter(|server| way.reaches(server.ip())).map(|server| (way.clone(), server)));
+        let gateways = way.gateways().filter(|_| servers.is_empty()).map(|ip| SocketAddr::new(ip, PORT));
+        let servers = shared.iter().copied().chain(gateways).filter(|server| way.reaches(server.ip()));
+        attempts.extend(servers.map(|server| (way.clone(), server)));
     }
     let host = host.to_owned();
-    let mut failure = "no link has a name server to ask".to_owned();
-    for answer in way::race(attempts, move |(way, server)| ask(&way, server, &host).map_err(|error| (server, error))) {
+    let mut outcome = Err("no link has a name server to ask".to_owned());
+    for (answer, link, server) in
+        way::race(attempts, move |(way, server)| (ask(&way, server, &host), way.link.name, server))
+    {
         match answer {
-            Ok(addresses) => return Ok(tidy(addresses)),
-            Err((server, error)) => failure = format!("name server {}: {error}", server.ip()),
+            Ok(addresses) => {
+                found(Some(&link), tidy(addresses));
+                outcome = Ok(());
+            }
+            Err(error) => outcome = outcome.map_err(|_| format!("name server {}: {error}", server.ip())),
         }
     }
-    Err(failure)
+    outcome
+}
+
+/// The name servers that every link asks: those configured, or else the system's.
+pub(super) fn shared_servers(configured: &[SocketAddr]) -> Vec<SocketAddr> {
+    if !configured.is_empty() {
+        return configured.to_vec();
+    }
+    let system = SERVER_LISTS.iter().flat_map(|list| name_servers(&fs::read_to_string(list).unwrap_or_default()));
+    system.take(MOST_SERVERS).map(|ip| SocketAddr::new(ip, PORT)).collect()
+}
+
+/// Whether a name server gives any answer at all to a question about the root zone.
+pub(super) fn is_answering(way: &Way, server: SocketAddr) -> io::Result<bool> {
+    let socket = way.udp(server)?;
+    socket.send(&query(rand::random(), &Name::new_unchecked(""), TYPE::SOA)?)?;
+    Ok(way::receive(&socket, &mut [0; 512], Instant::now() + way.patience())?.is_some())
+}
+
+fn query(id: u16, name: &Name, kind: TYPE) -> io::Result<Vec<u8>> {
+    let mut query = Packet::new_query(id);
+    query.set_flags(PacketFlag::RECURSION_DESIRED);
+    query.questions.push(Question::new(name.clone(), kind.into(), CLASS::IN.into(), false));
+    query.build_bytes_vec().map_err(io::Error::other)
 }
 
 /// A stable order, IPv4 first, so that a server that shuffles its answers does not seem to change them.
@@ -90,10 +114,7 @@ fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
     let first_id: u16 = rand::random();
     let mut waiting = vec![first_id, first_id ^ 1];
     for (&id, kind) in waiting.iter().zip([TYPE::A, TYPE::AAAA]) {
-        let mut query = Packet::new_query(id);
-        query.set_flags(PacketFlag::RECURSION_DESIRED);
-        query.questions.push(Question::new(name.clone(), kind.into(), CLASS::IN.into(), false));
-        socket.send(&query.build_bytes_vec().map_err(io::Error::other)?)?;
+        socket.send(&query(id, &name, kind)?)?;
     }
     let mut deadline = Instant::now() + way.patience();
     let (mut addresses, mut buffer) = (Vec::new(), [0; 1500]);

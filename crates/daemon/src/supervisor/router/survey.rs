@@ -1,4 +1,4 @@
-//! While the hub is silent: finds another that answers, and the links that still work.
+//! Finds which hubs answer.
 //!
 //! Changing hub resets every flow, so it is never done on a guess: the silence may be an outage of all the links,
 //! which the flows would outlive.
@@ -12,39 +12,28 @@ use bond::{SecretKey, Time};
 use super::way::{self, Way};
 use crate::config::{CarrierChoice, EngineKind, HubEntry};
 
+/// A link, and an address at which it may find a hub.
+pub(super) type Route = (Way, SocketAddr);
+
 pub(super) struct Survey {
     pub engine: EngineKind,
     pub key: SecretKey,
-    pub ways: Vec<Way>,
-    /// The silent hub's addresses, if it matters which links reach them.
-    pub silent: Vec<SocketAddr>,
-    /// The other hubs, in order of preference.
-    pub others: Vec<(HubEntry, Vec<SocketAddr>)>,
-}
-
-#[derive(Default)]
-pub(in crate::supervisor) struct Findings {
-    pub(super) answering: Option<HubEntry>,
-    /// The links that reach the silent hub's machine.
-    pub(super) sound_links: Vec<String>,
+    /// In order of preference.
+    pub hubs: Vec<(HubEntry, Vec<Route>)>,
 }
 
 impl Survey {
-    pub fn run(self) -> Findings {
-        let knocks = way::race(self.routes(&self.silent), |(way, address)| match way.knock(address) {
-            Err(error) if error.kind() != io::ErrorKind::ConnectionRefused => None,
-            _ => Some(way.link.name),
-        });
-        let answering = self.others.iter().find(|(hub, addresses)| self.is_answered_by(hub, addresses));
-        match answering {
-            Some((hub, _)) => Findings { answering: Some(hub.clone()), sound_links: Vec::new() },
-            None => Findings { answering: None, sound_links: knocks.iter().flatten().collect() },
-        }
+    pub fn first_answering(&self) -> Option<HubEntry> {
+        self.hubs.iter().find(|(hub, routes)| self.is_answered_by(hub, routes)).map(|(hub, _)| hub.clone())
     }
 
-    pub fn is_answered_by(&self, hub: &HubEntry, addresses: &[SocketAddr]) -> bool {
+    pub fn silent(&self) -> Vec<HubEntry> {
+        self.hubs.iter().filter(|(hub, routes)| !self.is_answered_by(hub, routes)).map(|(hub, _)| hub.clone()).collect()
+    }
+
+    fn is_answered_by(&self, hub: &HubEntry, routes: &[Route]) -> bool {
         let (engine, key, hub) = (self.engine, self.key.clone(), hub.clone());
-        let calls = way::race(self.routes(addresses), move |(way, address)| match engine {
+        let calls = way::race(routes.to_vec(), move |(way, address)| match engine {
             EngineKind::Bond => answers(&way, address, &key, &hub),
             EngineKind::Mptcp => {
                 let call = |socket| mptcp::engine::hub_answers(&socket, key.0, hub.public_key.0, way.patience());
@@ -52,15 +41,6 @@ impl Survey {
             }
         });
         calls.iter().any(|answered| answered)
-    }
-
-    fn routes(&self, addresses: &[SocketAddr]) -> Vec<(Way, SocketAddr)> {
-        let mut routes = Vec::new();
-        for way in self.ways.iter().filter(|_| !addresses.is_empty()) {
-            let addresses = way.link.entry.hub.as_ref().map_or(addresses, std::slice::from_ref);
-            routes.extend(addresses.iter().filter(|to| way.reaches(to.ip())).map(|&to| (way.clone(), to)));
-        }
-        routes
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, Protocol, Socket, Type};
 
 use super::links::Link;
 use crate::config::Profile;
@@ -35,22 +35,48 @@ impl Way {
         attachments.filter_map(|attachment| attachment.gateway)
     }
 
-    fn socket(&self, to: SocketAddr, kind: Type) -> io::Result<Socket> {
-        let socket = Socket::new(Domain::for_address(to), kind, None)?;
+    fn socket(&self, to: SocketAddr, kind: Type, protocol: Option<Protocol>) -> io::Result<Socket> {
+        let socket = Socket::new(Domain::for_address(to), kind, protocol)?;
         self.link.device.as_ref().map_or(Ok(()), |device| device.bind(&socket))?;
         Ok(socket)
     }
 
     pub fn udp(&self, to: SocketAddr) -> io::Result<UdpSocket> {
-        let socket = self.socket(to, Type::DGRAM)?;
+        let socket = self.socket(to, Type::DGRAM, None)?;
         socket.connect(&to.into())?;
         Ok(socket.into())
     }
 
     /// Opens a TCP connection and closes it again.
     pub fn knock(&self, to: SocketAddr) -> io::Result<()> {
-        self.socket(to, Type::STREAM)?.connect_timeout(&to.into(), self.patience())
+        self.socket(to, Type::STREAM, None)?.connect_timeout(&to.into(), self.patience())
     }
+
+    /// Whether any ICMP comes back from an address that is pinged.
+    pub fn ping(&self, to: IpAddr) -> io::Result<bool> {
+        // Echo requests with nothing in them. The kernel fills in the checksum for IPv6 only.
+        let (protocol, request) = match to {
+            IpAddr::V4(_) => (Protocol::ICMPV4, [8, 0, 0xf7, 0xff, 0, 0, 0, 0]),
+            IpAddr::V6(_) => (Protocol::ICMPV6, [128, 0, 0, 0, 0, 0, 0, 0]),
+        };
+        let to = SocketAddr::new(to, 0);
+        let socket = self.socket(to, Type::from(libc::SOCK_RAW), Some(protocol))?;
+        socket.connect(&to.into())?;
+        socket.send(&request)?;
+        Ok(receive(&socket.into(), &mut [0; 128], Instant::now() + self.patience())?.is_some())
+    }
+}
+
+/// Whether an address lies beyond a modem and its carrier's own network.
+pub(super) fn is_public(address: IpAddr) -> bool {
+    let is_local = match address {
+        IpAddr::V4(v4) => {
+            let is_carriers = matches!(v4.octets(), [100, 64..128, ..]);
+            v4.is_private() || v4.is_link_local() || v4.is_broadcast() || is_carriers
+        }
+        IpAddr::V6(v6) => v6.is_unique_local() || v6.is_unicast_link_local(),
+    };
+    !(is_local || address.is_loopback() || address.is_multicast() || address.is_unspecified())
 }
 
 /// The length of the next datagram, or `None` at the deadline.

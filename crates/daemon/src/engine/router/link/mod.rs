@@ -263,7 +263,7 @@ impl Link {
         stats.settings = bond::LinkSettings { carrier, ..self.settings.bond.clone() };
         let wire = self.wire_bytes();
         Some(LinkSnapshot {
-            remote: self.remote(),
+            remote: self.tcp.as_ref().filter(|_| carrier == Carrier::Tcp).map_or(self.remote(), |tcp| tcp.remote),
             wire_sent: earlier.up + wire.up,
             wire_received: earlier.down + wire.down,
             error: self.error.as_ref().map(io::Error::to_string),

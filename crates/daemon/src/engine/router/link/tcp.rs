@@ -1,6 +1,7 @@
 //! A link's TCP connection, which it has only while it needs one.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use bond::{Carrier, LinkId, LinkState, Time};
@@ -21,6 +22,8 @@ const TCP_ATTEMPT_COST: u64 = 600;
 
 pub(super) struct Tcp {
     carrier: TcpCarrier,
+    /// UDP may move on to another of the hub's addresses while this stays connected.
+    pub remote: Option<SocketAddr>,
     /// Once it is connected.
     pub id: Option<LinkId>,
     pub state: LinkState,
@@ -87,7 +90,13 @@ impl Link {
             None if !needed => (self.tcp_retry_at, self.tcp_retry_after) = (reactor.now, FIRST_TCP_RETRY),
             None if self.settings.bond.enabled && reactor.now >= self.tcp_retry_at => match self.connect(reactor) {
                 Ok(carrier) => {
-                    self.tcp = Some(Tcp { carrier, id: None, state: LinkState::Joining, opened: reactor.now })
+                    self.tcp = Some(Tcp {
+                        carrier,
+                        remote: self.remote(),
+                        id: None,
+                        state: LinkState::Joining,
+                        opened: reactor.now,
+                    })
                 }
                 Err(error) => self.fail_tcp(reactor, bond, error),
             },
