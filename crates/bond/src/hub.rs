@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::handshake::{ATTEMPT_SECONDS, Admission, Gate, Greeted, MAX_ATTEMPTS, Pending, SessionId};
 use crate::secret::wiping_stack;
-use crate::session::Role;
+use crate::settings::Role;
 use crate::wire::Header;
 use crate::{DropCounters, Dropped, Entropy, HubConfig, Limits, MAX_LINKS, Options, Path, PublicKey, Session, Time};
 

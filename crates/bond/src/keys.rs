@@ -18,7 +18,7 @@ pub struct GateKey(pub [u8; 32]);
 
 impl SecretKey {
     pub fn public(&self) -> PublicKey {
-        let mut curve = crate::handshake::curve();
+        let mut curve = crate::secret::curve();
         curve.set(&self.0);
         PublicKey(curve.pubkey().try_into().expect("X25519 keys have 32 bytes"))
     }

@@ -20,6 +20,7 @@ mod keys;
 mod link;
 mod ranges;
 mod router;
+mod rtt;
 mod schedule;
 mod secret;
 mod session;

@@ -4,7 +4,7 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha20Rng;
 
 use crate::handshake::{Initiator, Outcome};
-use crate::session::Role;
+use crate::settings::Role;
 use crate::time::earliest;
 use crate::wire::Header;
 use crate::{

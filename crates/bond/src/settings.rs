@@ -17,6 +17,13 @@ pub const MAX_PACKET: usize = 9000;
 /// The smallest [`LinkSettings::max_packet`].
 pub const MIN_PACKET: usize = 400;
 
+/// Which end of a session this is. It is also the parity of the flow ids that the end gives out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Router = 0,
+    Hub = 1,
+}
+
 #[derive(Clone, Debug)]
 pub struct RouterConfig {
     pub key: SecretKey,

@@ -6,7 +6,7 @@
 use super::window::{MIN_WINDOW, Window, sends_by_window};
 use super::{Acked, Controller, Lost, Sibling};
 use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Law {

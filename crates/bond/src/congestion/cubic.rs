@@ -3,7 +3,7 @@
 use super::window::{INITIAL_WINDOW, MIN_WINDOW, Window, sends_by_window};
 use super::{Acked, Controller, Lost, Sibling};
 use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
 
 const C: f64 = 0.4;
 const BETA: f64 = 0.7;

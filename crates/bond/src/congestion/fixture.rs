@@ -2,7 +2,7 @@
 
 use super::{Acked, Lost};
 use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
 
 pub const PACKET: f64 = 1000.0;
 

@@ -2,7 +2,7 @@
 
 use super::{Acked, Controller, Estimate, Lost, Sibling};
 use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
 
 /// Leaves room for the two ends' clocks to differ, so that no queue can creep up.
 const SHARE: f64 = 0.995;

@@ -8,12 +8,13 @@ mod known_rate;
 mod meter;
 mod over_tcp;
 mod taut;
+mod units;
 mod window;
 mod wvegas;
 
 use self::coupled::{Coupled, Law};
-use crate::link::Rtt;
-use crate::{Carrier, CongestionKind, LinkSettings, Mode, Options, Time};
+use crate::rtt::Rtt;
+use crate::{Carrier, CongestionKind, LinkSettings, Options, Time};
 
 /// Longer bursts save processor time and cost latency.
 const BURST: f64 = 0.002;
@@ -113,7 +114,9 @@ pub(crate) fn controller(options: &Options, link: &LinkSettings, known_rate: Opt
     match (known_rate, link.carrier, options.congestion) {
         (Some(rate), ..) => Box::new(known_rate::KnownRate::new(rate, packet)),
         (None, Carrier::Tcp, _) => Box::new(over_tcp::OverTcp::default()),
-        (None, _, CongestionKind::Taut) => Box::new(taut::Taut::new(packet, link.thrifty, options.mode == Mode::Speed)),
+        (None, _, CongestionKind::Taut) => {
+            Box::new(taut::Taut::new(packet, if link.thrifty { 4.0 } else { 24.0 }, options.mode))
+        }
         (None, _, CongestionKind::Cubic) => Box::new(cubic::Cubic::new(packet)),
         (None, _, CongestionKind::Lia) => Box::new(Coupled::new(Law::Lia, packet)),
         (None, _, CongestionKind::Olia) => Box::new(Coupled::new(Law::Olia, packet)),

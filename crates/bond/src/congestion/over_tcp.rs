@@ -1,9 +1,10 @@
 //! For a link carried over TCP, which has its own congestion control: only measure what it delivers.
 
 use super::meter::Meter;
+use super::units::Seconds;
 use super::{Acked, Controller, Estimate, Lost, Sibling};
 use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
 
 const FIRST_GUESS: f64 = 125_000.0;
 
@@ -16,12 +17,12 @@ pub(super) struct OverTcp {
 
 impl Controller for OverTcp {
     fn on_ack(&mut self, acked: &Acked, _: &[Sibling]) {
-        let span = (2.0 * acked.rtt.smoothed).max(0.2);
+        let span = Seconds((2.0 * acked.rtt.smoothed).max(0.2));
         self.meter.add(acked, span);
         if let Some(reading) = self.meter.read(span, span, 8.0 * acked.packet, Time::ZERO) {
-            let delivered = reading.delivered(0.0);
-            self.measured |= !reading.idled;
-            self.rate = Some(if reading.idled { delivered.max(self.rate(&acked.rtt)) } else { delivered });
+            let delivered = reading.delivered(0.0).0;
+            self.measured |= !reading.app_limited;
+            self.rate = Some(if reading.app_limited { delivered.max(self.rate(&acked.rtt)) } else { delivered });
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Acked, Estimate};
 use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
 
 pub(super) const INITIAL_WINDOW: f64 = 10.0;
 pub(super) const MIN_WINDOW: f64 = 2.0;

@@ -3,7 +3,7 @@
 use super::window::{MIN_WINDOW, Window, sends_by_window};
 use super::{Acked, Controller, Lost, Sibling};
 use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
 
 /// Packets kept queued: on all links together, and at least on each. The draft leaves both open; these are Linux's.
 const TOTAL_ALPHA: f64 = 10.0;

@@ -8,7 +8,6 @@ mod responder;
 
 pub(crate) use gate::{Admission, Gate};
 pub(crate) use initiator::{Initiator, Outcome};
-pub(crate) use noise::curve;
 pub(crate) use responder::{Greeted, Pending};
 
 use self::noise::{Noise, noise};

@@ -1,7 +1,7 @@
 //! Whether a link works, judged by what it delivers, and when to probe it.
 
 use super::{Fate, Link, mtu};
-use crate::session::Role;
+use crate::settings::Role;
 use crate::time::earliest;
 use crate::{Carrier, LinkState, Time};
 
@@ -21,7 +21,7 @@ const LAGGING_PROBES: f64 = 0.1;
 const IDLE_PROBES: f64 = 5.0;
 const THRIFTY_IDLE_PROBES: f64 = 28.0;
 /// Steep enough to outweigh the differences between round trips, so that an answer takes the link of its question.
-const DOUBT_PER_SECOND: f64 = 0.2;
+const PENALTY_PER_SECOND: f64 = 0.2;
 /// A probe and its answer, without their IP and UDP headers.
 const PROBE_EXCHANGE: u64 = 24 + 36;
 /// A hub leaves idle probing to the router, and gives up on a link after this many seconds.
@@ -140,9 +140,9 @@ impl Link {
     }
 
     /// Seconds counted against a thrifty link for its silence. It is seldom probed, so it may have died unnoticed.
-    pub(super) fn doubt(&self, now: Time) -> f64 {
+    pub(super) fn silence_penalty(&self, now: Time) -> f64 {
         let heard = self.health.heard.filter(|_| self.settings.thrifty);
-        heard.map_or(0.0, |heard| (DOUBT_PER_SECOND * now.seconds_since(heard)).min(self.rtt.min()))
+        heard.map_or(0.0, |heard| (PENALTY_PER_SECOND * now.seconds_since(heard)).min(self.rtt.min()))
     }
 
     pub(super) fn health_due(&self) -> Option<Time> {

@@ -3,8 +3,8 @@
 //! Nothing else does. Timeouts follow the round trip upwards, and a congestion controller takes added delay for a
 //! queue, which it expects to drain as soon as the sender pauses.
 
-use super::Rtt;
 use crate::Time;
+use crate::rtt::Rtt;
 
 /// Seconds of added one-way delay that the scheduler takes at face value. Less is left to the congestion controller,
 /// which predicts ordinary queues better.

@@ -8,12 +8,10 @@ mod mtu;
 mod pace;
 mod received;
 mod recovery;
-mod rtt;
 mod sent;
 
 pub(crate) use copies::FrameCopy;
 pub(crate) use recovery::Fate;
-pub(crate) use rtt::{RecentMin, Rtt};
 pub(crate) use sent::{Carried, Notice, SentPacket};
 
 use self::address::Address;
@@ -24,7 +22,8 @@ use self::mtu::Mtu;
 use self::received::{AckPolicy, Received};
 use self::sent::SentLog;
 use crate::congestion::{self, Controller};
-use crate::session::Role;
+use crate::rtt::Rtt;
+use crate::settings::Role;
 use crate::time::span;
 use crate::wire::LinkUpdate;
 use crate::{

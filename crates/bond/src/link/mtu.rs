@@ -85,13 +85,13 @@ impl Mtu {
         if self.strikes < STRIKES {
             return false;
         }
-        let hopeless = self.current <= FLOOR;
+        let black_hole = self.current <= FLOOR;
         *self = Mtu {
             current: self.current.min(FLOOR),
             probing: self.probing,
             struck_at: now,
             ..Mtu::new(self.limit, false)
         };
-        hopeless
+        black_hole
     }
 }

@@ -73,17 +73,17 @@ impl Link {
         let (opens_at, rate) = (self.opens_at(), self.rate());
         let packet_time = self.full_packet() as f64 / rate;
         let wait = opens_at.map_or(packet_time, |at| at.seconds_since(now));
-        let queue = estimate.queue.max(wait).max(self.lag.added) + self.lateness(now) + self.doubt(now);
+        let queue = estimate.queue.max(wait).max(self.lag.added) + self.lateness(now) + self.silence_penalty(now);
         // A link that has never been filled is probably faster than it has shown.
-        let hope = if estimate.measured || self.cap().is_some() { 1.0 } else { 4.0 };
-        let delay = self.rtt.min() / 2.0 + packet_time / hope + handicap;
+        let optimism = if estimate.measured || self.cap().is_some() { 1.0 } else { 4.0 };
+        let delay = self.rtt.min() / 2.0 + packet_time / optimism + handicap;
         LinkView {
             id: self.id,
             open: opens_at.is_some_and(|at| at <= now),
             delay,
             arrival: delay + queue + 2.0 * self.loss() * self.rtt.smoothed.min(2.0 * self.rtt.min()).min(0.1),
             queue,
-            rate: rate * hope,
+            rate: rate * optimism,
             measured: estimate.measured,
             suspect: self.state() == LinkState::Suspect,
             steady: estimate.steady && self.loss() < 0.05,

@@ -124,7 +124,7 @@ impl Link {
         let overhead = usize::from(self.settings.overhead);
         let watch_mtu = probes_mtu(&self.settings);
         let mut lost = Lost { now, packets: 0, sent_at: Time::ZERO, rtt: self.rtt };
-        let mut hopeless = false;
+        let mut black_hole = false;
         self.sent.detect_losses(now, &self.rtt, |packet| {
             let len = packet.size as usize - overhead.min(packet.size as usize);
             packet.requeue(fates);
@@ -133,12 +133,12 @@ impl Link {
             }
             self.counters.lost_packets += 1;
             self.lost_total += u64::from(packet.size);
-            hopeless |= watch_mtu && self.mtu.on_lost(now, packet.at, len);
+            black_hole |= watch_mtu && self.mtu.on_lost(now, packet.at, len);
             if !packet.written_off {
                 (lost.packets, lost.sent_at) = (lost.packets + 1, packet.at);
             }
         });
-        if hopeless {
+        if black_hole {
             self.demote();
         }
         if lost.packets > 0 {
@@ -185,7 +185,7 @@ impl Link {
     }
 
     /// Whether a late packet of a sparse flow is worth a second copy.
-    pub fn hurries(&self) -> bool {
+    pub fn resends_early(&self) -> bool {
         !self.settings.thrifty && self.settings.carrier == Carrier::Udp
     }
 

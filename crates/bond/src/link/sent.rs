@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::rtt::Rtt;
 use crate::ranges::RangeSet;
+use crate::rtt::Rtt;
 use crate::{FlowId, LinkId, ResetCode, Time};
 
 const PACKET_THRESHOLD: u64 = 3;

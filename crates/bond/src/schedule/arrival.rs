@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::fair::Placement;
-use super::{FlowView, LinkSet, LinkView, Pick, Scene, allowed};
+use super::{FlowView, LinkSet, LinkView, Pick, SessionView, allowed};
 use crate::{FlowId, FlowKind, LinkId, Mode, Time};
 
 /// A sparse stream is placed as if this were all it had, so that its first bytes never take a slow link.
@@ -18,8 +18,8 @@ const STICKINESS: f64 = 0.015;
 const SIMILAR: f64 = 0.025;
 /// A datagram flow spills from its link once this many seconds of it wait.
 const SPILL_AFTER: f64 = 0.01;
-/// A datagram flow that is cramped for this long moves to links with this many times the rate.
-const CRAMPED_SECONDS: f64 = 0.2;
+/// A datagram flow that is backlogged for this long moves to links with this many times the rate.
+const BACKLOGGED_SECONDS: f64 = 0.2;
 const WORTH_MOVING: f64 = 1.3;
 /// A datagram flow keeps a distant home for this many seconds after it was last bulk.
 const HOME_SECONDS: f64 = 10.0;
@@ -27,31 +27,31 @@ const HOME_SECONDS: f64 = 10.0;
 /// Where a bulk datagram flow lives.
 struct Home {
     link: LinkId,
-    cramped_since: Option<Time>,
+    backlogged_since: Option<Time>,
     bulk_at: Time,
 }
 
 pub(super) struct Arrival {
     hedges: bool,
     homes: FxHashMap<FlowId, Home>,
-    /// The links that a cramped datagram flow might move to if their rates were known, and when it last was cramped.
-    curious: (LinkSet, Time),
+    /// The links that a backlogged datagram flow might move to if their rates were known, and when it last was backlogged.
+    to_measure: (LinkSet, Time),
 }
 
 /// What the other links could deliver before a packet on `link` arrived.
-fn head_start(scene: &dyn Scene, flow: &FlowView, link: &LinkView) -> f64 {
+fn head_start(session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> f64 {
     let lead = |other: &LinkView| match link.arrival - other.arrival {
         // A link that is still speeding up doubles every round trip, so there is no telling what it will have done.
         lead if !other.measured && lead > (2.0 * other.rtt).max(0.05) => f64::INFINITY,
         lead => other.rate * lead.max(0.0),
     };
-    allowed(scene, flow).map(lead).sum()
+    allowed(session, flow).map(lead).sum()
 }
 
 /// Whether a datagram flow's own link, though suspect, would still beat `link` if it answered now. A false alarm must
 /// not send datagrams the long way, where their sender would take them for lost.
-fn worth_waiting(scene: &dyn Scene, flow: &FlowView, link: &LinkView) -> bool {
-    let own = scene.links().iter().find(|own| Some(own.id) == flow.last_link);
+fn worth_waiting(session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> bool {
+    let own = session.links().iter().find(|own| Some(own.id) == flow.last_link);
     own.is_some_and(|own| own.suspect && own.id != link.id && own.arrival < link.arrival) && !flow.policy.replicate
 }
 
@@ -61,12 +61,12 @@ fn similar(a: &LinkView, b: &LinkView) -> bool {
 
 impl Arrival {
     pub fn new(mode: Mode) -> Arrival {
-        Arrival { hedges: mode == Mode::Balanced, homes: FxHashMap::default(), curious: Default::default() }
+        Arrival { hedges: mode == Mode::Balanced, homes: FxHashMap::default(), to_measure: Default::default() }
     }
 
-    fn hedge(&self, scene: &dyn Scene, flow: &FlowView, link: &LinkView) -> LinkSet {
-        let worth_it = self.hedges && !link.steady && flow.fresh + flow.lost <= HEDGED_BYTES && !scene.thrifty();
-        let second = allowed(scene, flow).find(|other| other.id != link.id);
+    fn hedge(&self, session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> LinkSet {
+        let worth_it = self.hedges && !link.steady && flow.fresh + flow.lost <= HEDGED_BYTES && !session.thrifty();
+        let second = allowed(session, flow).find(|other| other.id != link.id);
         second
             .filter(|second| worth_it && second.arrival < link.arrival + HEDGE_WITHIN)
             .map(|second| second.id)
@@ -74,73 +74,81 @@ impl Arrival {
             .collect()
     }
 
-    fn suits_sparse_datagrams(&mut self, scene: &dyn Scene, flow: &FlowView, link: &LinkView) -> bool {
-        let Some(best) = allowed(scene, flow).next() else { return false };
+    fn suits_sparse_datagrams(&mut self, session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> bool {
+        let Some(best) = allowed(session, flow).next() else { return false };
         if let Some(home) = self.homes.get(&flow.id) {
             // A sender slows down when its round trip grows. Were it then sent the short way at times, it would take
             // what it had overtaken for lost, and never speed up again.
-            let distant = allowed(scene, flow).find(|own| own.id == home.link && !similar(own, best));
-            if scene.now().seconds_since(home.bulk_at) > HOME_SECONDS {
+            let distant = allowed(session, flow).find(|own| own.id == home.link && !similar(own, best));
+            if session.now().seconds_since(home.bulk_at) > HOME_SECONDS {
                 self.homes.remove(&flow.id);
             } else if let Some(distant) = distant {
                 return distant.id == link.id;
             }
         }
-        let kept = allowed(scene, flow).find(|last| Some(last.id) == flow.last_link);
+        let kept = allowed(session, flow).find(|last| Some(last.id) == flow.last_link);
         let kept = kept.filter(|last| last.arrival <= best.arrival + STICKINESS.max(1.2 * best.packet_time));
         kept.unwrap_or(best).id == link.id
     }
 
-    fn suits_bulk_datagrams(&mut self, scene: &dyn Scene, flow: &FlowView, link: &LinkView) -> bool {
-        let now = scene.now();
-        let find = |id: Option<LinkId>| allowed(scene, flow).find(|link| Some(link.id) == id);
+    fn suits_bulk_datagrams(&mut self, session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> bool {
+        let now = session.now();
+        let find = |id: Option<LinkId>| allowed(session, flow).find(|link| Some(link.id) == id);
         let known = self.homes.get(&flow.id).map(|home| home.link);
-        let Some(mut here) = find(known).or(find(flow.last_link)).or(allowed(scene, flow).next()) else { return false };
-        let home = self.homes.entry(flow.id).or_insert(Home { link: here.id, cramped_since: None, bulk_at: now });
+        let Some(mut here) = find(known).or(find(flow.last_link)).or(allowed(session, flow).next()) else {
+            return false;
+        };
+        let home = self.homes.entry(flow.id).or_insert(Home { link: here.id, backlogged_since: None, bulk_at: now });
         home.bulk_at = now;
 
         let waiting = flow.fresh as f64;
         let spills = waiting > here.rate * SPILL_AFTER + here.mtu as f64;
-        home.cramped_since = home.cramped_since.or(Some(now)).filter(|_| spills);
-        if home.cramped_since.is_some_and(|since| now.seconds_since(since) > CRAMPED_SECONDS) {
+        home.backlogged_since = home.backlogged_since.or(Some(now)).filter(|_| spills);
+        if home.backlogged_since.is_some_and(|since| now.seconds_since(since) > BACKLOGGED_SECONDS) {
             let group = |centre: &LinkView| -> f64 {
-                allowed(scene, flow).filter(|link| link.measured && similar(link, centre)).map(|link| link.rate).sum()
+                allowed(session, flow).filter(|link| link.measured && similar(link, centre)).map(|link| link.rate).sum()
             };
-            let roomiest =
-                allowed(scene, flow).filter(|link| link.measured).max_by(|a, b| group(a).total_cmp(&group(b)));
-            if let Some(better) = roomiest.filter(|better| here.measured && group(better) > WORTH_MOVING * group(here))
-            {
-                (here, home.cramped_since) = (better, None);
+            let fastest =
+                allowed(session, flow).filter(|link| link.measured).max_by(|a, b| group(a).total_cmp(&group(b)));
+            if let Some(better) = fastest.filter(|better| here.measured && group(better) > WORTH_MOVING * group(here)) {
+                (here, home.backlogged_since) = (better, None);
             }
-            self.curious =
-                (allowed(scene, flow).filter(|link| !similar(link, here)).map(|link| link.id).collect(), now);
+            self.to_measure =
+                (allowed(session, flow).filter(|link| !similar(link, here)).map(|link| link.id).collect(), now);
         }
         // Within its group it lives on the largest link, and so spills least.
         let larger = |other: &&LinkView| other.measured && similar(other, here) && other.rate > 2.0 * here.rate;
-        here = allowed(scene, flow).find(larger).filter(|_| spills).unwrap_or(here);
+        here = allowed(session, flow).find(larger).filter(|_| spills).unwrap_or(here);
         home.link = here.id;
         link.id == here.id || spills && similar(link, here) && link.arrival < here.arrival + SIMILAR
     }
 }
 
 impl Placement for Arrival {
-    fn place(&mut self, scene: &dyn Scene, flow: &FlowView, sparse: bool, share: f64, link: &LinkView) -> Option<Pick> {
+    fn place(
+        &mut self,
+        session: &dyn SessionView,
+        flow: &FlowView,
+        sparse: bool,
+        share: f64,
+        link: &LinkView,
+    ) -> Option<Pick> {
         let mut resend = false;
         let suits = match flow.kind {
-            FlowKind::Datagram if !scene.thrifty() && worth_waiting(scene, flow, link) => false,
-            FlowKind::Datagram if sparse => self.suits_sparse_datagrams(scene, flow, link),
+            FlowKind::Datagram if !session.thrifty() && worth_waiting(session, flow, link) => false,
+            FlowKind::Datagram if sparse => self.suits_sparse_datagrams(session, flow, link),
             // One slow link is never enough, and their delays vary too much to keep order anyway.
-            FlowKind::Datagram if scene.thrifty() => true,
-            FlowKind::Datagram => self.suits_bulk_datagrams(scene, flow, link),
+            FlowKind::Datagram if session.thrifty() => true,
+            FlowKind::Datagram => self.suits_bulk_datagrams(session, flow, link),
             FlowKind::Stream => {
-                let head_start = head_start(scene, flow, link);
+                let head_start = head_start(session, flow, link);
                 let backlog = (flow.fresh + flow.lost) as f64;
                 let backlog = if sparse { backlog.min(SPARSE_BACKLOG) } else { backlog };
                 resend = flow.lost as f64 > head_start * share;
                 resend || flow.fresh > 0 && backlog > head_start * share
             }
         };
-        let copies = if suits && sparse { self.hedge(scene, flow, link) } else { LinkSet::default() };
+        let copies = if suits && sparse { self.hedge(session, flow, link) } else { LinkSet::default() };
         suits.then_some(Pick { flow: flow.id, resend, skip: 0, sparse, copies })
     }
 
@@ -148,9 +156,9 @@ impl Placement for Arrival {
         self.homes.remove(&flow);
     }
 
-    fn wants_measured(&self, scene: &dyn Scene, link: &LinkView) -> bool {
-        let (links, at) = self.curious;
-        !link.measured && links.contains(link.id) && scene.now().seconds_since(at) < 1.0
+    fn wants_measured(&self, session: &dyn SessionView, link: &LinkView) -> bool {
+        let (links, at) = self.to_measure;
+        !link.measured && links.contains(link.id) && session.now().seconds_since(at) < 1.0
     }
 
     fn rescues(&self) -> bool {
@@ -167,10 +175,10 @@ mod tests {
     fn a_datagram_flow_that_slows_down_keeps_its_distant_link_for_a_while() {
         let (near, far) = (link(0, 10, 0.002), link(1, 1000, 0.4));
         let datagrams = FlowView { kind: FlowKind::Datagram, last_link: Some(far.id), ..flow(1, 1) };
-        let (mut scene, mut arrival) = (Fixture::new(&[near, far], &[]), Arrival::new(Mode::Balanced));
+        let (mut session, mut arrival) = (Fixture::new(&[near, far], &[]), Arrival::new(Mode::Balanced));
         let mut takers = |seconds, sparse| {
-            scene.now = Time::ZERO.plus_seconds(seconds);
-            [near, far].map(|link| arrival.place(&scene, &datagrams, sparse, 1.0, &link).is_some())
+            session.now = Time::ZERO.plus_seconds(seconds);
+            [near, far].map(|link| arrival.place(&session, &datagrams, sparse, 1.0, &link).is_some())
         };
         assert_eq!(takers(0.0, false), [false, true]);
         assert_eq!(takers(9.0, true), [false, true]);

@@ -1,7 +1,7 @@
 //! The schedulers known from Multipath TCP. They choose the link; [`super::fair`] chooses the flow.
 
 use super::fair::Placement;
-use super::{FlowView, LinkSet, LinkView, Pick, Scene, allowed};
+use super::{FlowView, LinkSet, LinkView, Pick, SessionView, allowed};
 use crate::LinkId;
 
 fn next_frame(flow: &FlowView, sparse: bool) -> Pick {
@@ -12,8 +12,15 @@ fn next_frame(flow: &FlowView, sparse: bool) -> Pick {
 pub(super) struct MinRtt;
 
 impl Placement for MinRtt {
-    fn place(&mut self, scene: &dyn Scene, flow: &FlowView, sparse: bool, share: f64, link: &LinkView) -> Option<Pick> {
-        let nearer = allowed(scene, flow).filter(|other| other.rtt < link.rtt);
+    fn place(
+        &mut self,
+        session: &dyn SessionView,
+        flow: &FlowView,
+        sparse: bool,
+        share: f64,
+        link: &LinkView,
+    ) -> Option<Pick> {
+        let nearer = allowed(session, flow).filter(|other| other.rtt < link.rtt);
         let room: u64 = nearer.map(|other| other.free_packets() * other.mtu as u64).sum();
         ((flow.fresh + flow.lost) as f64 > room as f64 * share).then(|| next_frame(flow, sparse))
     }
@@ -27,8 +34,15 @@ pub(super) struct RoundRobin {
 }
 
 impl Placement for RoundRobin {
-    fn place(&mut self, scene: &dyn Scene, flow: &FlowView, sparse: bool, _: f64, link: &LinkView) -> Option<Pick> {
-        let open = allowed(scene, flow).filter(|other| other.open || other.id == link.id).map(|other| other.id);
+    fn place(
+        &mut self,
+        session: &dyn SessionView,
+        flow: &FlowView,
+        sparse: bool,
+        _: f64,
+        link: &LinkView,
+    ) -> Option<Pick> {
+        let open = allowed(session, flow).filter(|other| other.open || other.id == link.id).map(|other| other.id);
         self.offered = open.min_by_key(|&id| (Some(id) <= self.last, id));
         (self.offered == Some(link.id)).then(|| next_frame(flow, sparse))
     }
@@ -44,9 +58,16 @@ impl Placement for RoundRobin {
 pub(super) struct Redundant;
 
 impl Placement for Redundant {
-    fn place(&mut self, scene: &dyn Scene, flow: &FlowView, sparse: bool, _: f64, link: &LinkView) -> Option<Pick> {
+    fn place(
+        &mut self,
+        session: &dyn SessionView,
+        flow: &FlowView,
+        sparse: bool,
+        _: f64,
+        link: &LinkView,
+    ) -> Option<Pick> {
         // A flow that is kept to slow links would otherwise wait for ever behind other flows' copies.
-        let leads = !link.behind || allowed(scene, flow).all(|other| other.behind);
+        let leads = !link.behind || allowed(session, flow).all(|other| other.behind);
         leads.then(|| Pick { copies: flow.allowed, ..next_frame(flow, sparse) })
     }
 }
@@ -58,9 +79,16 @@ impl Placement for Redundant {
 pub(super) struct Otias;
 
 impl Placement for Otias {
-    fn place(&mut self, scene: &dyn Scene, flow: &FlowView, sparse: bool, share: f64, link: &LinkView) -> Option<Pick> {
+    fn place(
+        &mut self,
+        session: &dyn SessionView,
+        flow: &FlowView,
+        sparse: bool,
+        share: f64,
+        link: &LinkView,
+    ) -> Option<Pick> {
         let delivers_first = |other: &LinkView| other.cwnd() * ((link.rtt / other.rtt - 1.0) / 2.0).max(0.0);
-        let ahead = (allowed(scene, flow).map(delivers_first).sum::<f64>() * share) as u64;
+        let ahead = (allowed(session, flow).map(delivers_first).sum::<f64>() * share) as u64;
         let (resend, skip) = (flow.lost > ahead, ahead.saturating_sub(flow.lost));
         (flow.fresh + flow.lost > ahead).then(|| Pick { resend, skip, ..next_frame(flow, sparse) })
     }
@@ -73,8 +101,8 @@ mod tests {
 
     /// What each link would be given.
     fn offers(placement: &mut impl Placement, links: &[LinkView], flow: FlowView) -> Vec<Option<Pick>> {
-        let scene = Fixture::new(links, &[]);
-        links.iter().map(|link| placement.place(&scene, &flow, false, 1.0, link).filter(|_| link.open)).collect()
+        let session = Fixture::new(links, &[]);
+        links.iter().map(|link| placement.place(&session, &flow, false, 1.0, link).filter(|_| link.open)).collect()
     }
 
     fn takers(placement: &mut impl Placement, links: &[LinkView], flow: FlowView) -> Vec<bool> {
@@ -95,10 +123,10 @@ mod tests {
     #[test]
     fn round_robin_goes_round_and_passes_over_a_full_link() {
         let links = [link(3, 10, 0.1), link(0, 10, 0.2), full(link(1, 10, 0.3)), link(2, 10, 0.4)];
-        let (scene, mut turns) = (Fixture::new(&links, &[]), RoundRobin::default());
+        let (session, mut turns) = (Fixture::new(&links, &[]), RoundRobin::default());
         let order = [(); 5].map(|()| {
             let taker =
-                links.iter().find(|link| link.open && turns.place(&scene, &flow(1, 9), false, 1.0, link).is_some());
+                links.iter().find(|link| link.open && turns.place(&session, &flow(1, 9), false, 1.0, link).is_some());
             turns.on_sent(100);
             taker.unwrap().id.0
         });

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::{FlowView, LinkView, Pick, Scene, Scheduler};
+use super::{FlowView, LinkView, Pick, Scheduler, SessionView};
 use crate::{FlowId, FlowKind, Mode, Priority, Time};
 
 /// A class that waits is owed this share of what the classes above it send.
@@ -21,7 +21,7 @@ const DEVICE_FLOWS: f64 = 4.0;
 /// A flow that has sent less than this is sparse whatever else its device does.
 const TINY: f64 = 256.0;
 /// Up to this much lost data, which is what a thrifty link holds when it dies, is resent on more than one link.
-const INSURED_BYTES: u64 = 3000;
+const DUPLICATED_BYTES: u64 = 3000;
 /// Devices beyond this many share turns.
 const DEVICES: u16 = 1024;
 /// How far a link looks for a flow that it suits.
@@ -31,14 +31,21 @@ const FLOWS_SEARCHED: usize = 8;
 /// Decides whether a link suits a flow.
 pub(super) trait Placement: Send {
     /// `share` is the part of the bond that the flow can expect.
-    fn place(&mut self, scene: &dyn Scene, flow: &FlowView, sparse: bool, share: f64, link: &LinkView) -> Option<Pick>;
+    fn place(
+        &mut self,
+        session: &dyn SessionView,
+        flow: &FlowView,
+        sparse: bool,
+        share: f64,
+        link: &LinkView,
+    ) -> Option<Pick>;
 
     /// A frame of the last placement was written.
     fn on_sent(&mut self, _bytes: usize) {}
 
     fn forget(&mut self, _flow: FlowId) {}
 
-    fn wants_measured(&self, _scene: &dyn Scene, _link: &LinkView) -> bool {
+    fn wants_measured(&self, _session: &dyn SessionView, _link: &LinkView) -> bool {
         false
     }
 
@@ -105,8 +112,8 @@ pub(super) struct Fair<P> {
     devices: FxHashMap<Owner, Bucket>,
 }
 
-fn sparse_limit(scene: &dyn Scene) -> f64 {
-    (scene.rate() * SPARSE_SECONDS).clamp(SPARSE_BYTES.0, SPARSE_BYTES.1)
+fn sparse_limit(session: &dyn SessionView) -> f64 {
+    (session.rate() * SPARSE_SECONDS).clamp(SPARSE_BYTES.0, SPARSE_BYTES.1)
 }
 
 /// Moves the item at `at` to the back once it has used its turn.
@@ -167,34 +174,34 @@ impl<P: Placement> Fair<P> {
     }
 
     /// Counts `bytes` against a flow's owner, and says whether the flow may still be sparse.
-    fn stays_sparse(&mut self, scene: &dyn Scene, owner: Owner, level: f64, bytes: f64) -> bool {
-        let limit = sparse_limit(scene);
+    fn stays_sparse(&mut self, session: &dyn SessionView, owner: Owner, level: f64, bytes: f64) -> bool {
+        let limit = sparse_limit(session);
         if matches!(owner, Owner::Stream(_)) {
             return level < limit;
         }
         let flows = if owner == Owner::Datagrams { 1.0 } else { DEVICE_FLOWS };
         let device = self.devices.entry(owner).or_default();
-        device.leak(scene.now(), scene.rate() * SPARSE_SHARE * flows);
+        device.leak(session.now(), session.rate() * SPARSE_SHARE * flows);
         device.level = (device.level + bytes).min(2.0 * flows * limit);
         level < limit && (device.level < flows * limit || level < TINY && owner != Owner::Datagrams)
     }
 
-    fn pick_from(&mut self, scene: &dyn Scene, link: &LinkView, class: usize) -> Option<Pick> {
+    fn pick_from(&mut self, session: &dyn SessionView, link: &LinkView, class: usize) -> Option<Pick> {
         let Class { lanes, flows, .. } = &self.classes[class];
-        let limit = sparse_limit(scene);
+        let limit = sparse_limit(session);
         for &id in lanes.iter().take(LANES_SEARCHED).flat_map(|lane| lane.flows.iter().take(FLOWS_SEARCHED)) {
-            let Some(flow) = scene.flow(id).filter(|flow| flow.allowed.contains(link.id)) else { continue };
+            let Some(flow) = session.flow(id).filter(|flow| flow.allowed.contains(link.id)) else { continue };
             let sparse = class == SPARSE
                 || class == HIGH && self.entries.get(&id).is_some_and(|entry| entry.bucket.level < limit);
-            if let Some(pick) = self.placement.place(scene, &flow, sparse, 1.0 / *flows as f64, link) {
+            if let Some(pick) = self.placement.place(session, &flow, sparse, 1.0 / *flows as f64, link) {
                 // On thrifty links a second loss would cost several seconds more.
-                let insured = pick.resend && scene.thrifty() && flow.lost <= INSURED_BYTES;
-                let copies = if sparse && (self.replicates_sparse || insured) {
+                let duplicated = pick.resend && session.thrifty() && flow.lost <= DUPLICATED_BYTES;
+                let copies = if sparse && (self.replicates_sparse || duplicated) {
                     flow.allowed
-                } else if insured {
-                    let others = scene.links().iter().map(|other| other.id).filter(|&id| id != link.id);
+                } else if duplicated {
+                    let others = session.links().iter().map(|other| other.id).filter(|&id| id != link.id);
                     // Calls tend to fail together.
-                    let failing = scene.links().iter().any(|other| !flow.allowed.contains(other.id));
+                    let failing = session.links().iter().any(|other| !flow.allowed.contains(other.id));
                     others.filter(|&id| flow.allowed.contains(id)).take(if failing { 3 } else { 1 }).collect()
                 } else {
                     pick.copies
@@ -207,9 +214,9 @@ impl<P: Placement> Fair<P> {
 }
 
 impl<P: Placement> Scheduler for Fair<P> {
-    fn on_ready(&mut self, scene: &dyn Scene, flow: &FlowView) {
+    fn on_ready(&mut self, session: &dyn SessionView, flow: &FlowView) {
         let owner = match flow.kind {
-            _ if !scene.thrifty() => Owner::Device(flow.policy.device % DEVICES),
+            _ if !session.thrifty() => Owner::Device(flow.policy.device % DEVICES),
             FlowKind::Stream => Owner::Stream(flow.id),
             FlowKind::Datagram => Owner::Datagrams,
         };
@@ -221,34 +228,35 @@ impl<P: Placement> Scheduler for Fair<P> {
             turn_used: 0.0,
         });
         entry.key = key;
-        entry.bucket.leak(scene.now(), scene.rate() * SPARSE_SHARE);
+        entry.bucket.leak(session.now(), session.rate() * SPARSE_SHARE);
         let level = entry.bucket.level;
         let class = match flow.policy.priority {
             Priority::High => HIGH,
             Priority::Low => LOW,
-            Priority::Normal if self.stays_sparse(scene, owner, level, 0.0) => SPARSE,
+            Priority::Normal if self.stays_sparse(session, owner, level, 0.0) => SPARSE,
             Priority::Normal => BULK,
         };
         self.enqueue(flow.id, class);
     }
 
-    fn pick(&mut self, scene: &dyn Scene, link: &LinkView) -> Option<Pick> {
+    fn pick(&mut self, session: &dyn SessionView, link: &LinkView) -> Option<Pick> {
         let owed = (SPARSE..=LOW).rev().find(|&class| self.classes[class].owed >= link.mtu as f64);
         owed.into_iter()
             .chain((HIGH..=LOW).filter(|&class| Some(class) != owed))
-            .find_map(|class| self.pick_from(scene, link, class))
+            .find_map(|class| self.pick_from(session, link, class))
     }
 
-    fn on_sent(&mut self, scene: &dyn Scene, flow: FlowId, bytes: usize, drained: bool) {
+    fn on_sent(&mut self, session: &dyn SessionView, flow: FlowId, bytes: usize, drained: bool) {
         let Some((class, lane, place)) = self.locate(flow) else { return };
         let Some(entry) = self.entries.get_mut(&flow) else { return };
         self.placement.on_sent(bytes);
         let bytes = bytes as f64;
-        entry.bucket = Bucket { level: (entry.bucket.level + bytes).min(2.0 * sparse_limit(scene)), at: scene.now() };
+        entry.bucket =
+            Bucket { level: (entry.bucket.level + bytes).min(2.0 * sparse_limit(session)), at: session.now() };
         let (owner, level) = (entry.key.0, entry.bucket.level);
 
         // A turn is a millisecond of the bond, so that fast flows are written out in large pieces.
-        let turn = (scene.rate() * 0.001).clamp(if scene.thrifty() { 400.0 } else { 1400.0 }, 65_536.0);
+        let turn = (session.rate() * 0.001).clamp(if session.thrifty() { 400.0 } else { 1400.0 }, 65_536.0);
         let Class { lanes, owed, .. } = &mut self.classes[class];
         *owed = (*owed - bytes).max(0.0);
         take_turn(&mut lanes[lane].flows, place, entry.turn_used + bytes, turn);
@@ -260,7 +268,7 @@ impl<P: Placement> Scheduler for Fair<P> {
             waiting.owed = (waiting.owed + bytes * GUARANTEE).min(2.0 * turn.max(9000.0));
         }
 
-        let demoted = class == SPARSE && !self.stays_sparse(scene, owner, level, bytes);
+        let demoted = class == SPARSE && !self.stays_sparse(session, owner, level, bytes);
         if drained || demoted {
             self.dequeue(flow);
         }
@@ -275,8 +283,8 @@ impl<P: Placement> Scheduler for Fair<P> {
         self.placement.forget(flow);
     }
 
-    fn wants_measured(&self, scene: &dyn Scene, link: &LinkView) -> bool {
-        self.placement.wants_measured(scene, link)
+    fn wants_measured(&self, session: &dyn SessionView, link: &LinkView) -> bool {
+        self.placement.wants_measured(session, link)
     }
 
     fn rescues(&self) -> bool {

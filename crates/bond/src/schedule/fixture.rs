@@ -1,6 +1,6 @@
 //! Links and flows for the schedulers' tests.
 
-use super::{FlowView, LinkSet, LinkView, Scene};
+use super::{FlowView, LinkSet, LinkView, SessionView};
 use crate::{FlowId, FlowKind, LinkId, Policy, Time};
 
 pub const MTU: u64 = 1500;
@@ -57,7 +57,7 @@ impl Fixture {
     }
 }
 
-impl Scene for Fixture {
+impl SessionView for Fixture {
     fn now(&self) -> Time {
         self.now
     }

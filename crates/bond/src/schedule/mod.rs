@@ -88,7 +88,7 @@ pub(crate) struct FlowView {
 }
 
 /// The session, as far as a scheduler may look into it.
-pub(crate) trait Scene {
+pub(crate) trait SessionView {
     fn now(&self) -> Time;
 
     /// The links that can carry data, soonest arrival first.
@@ -119,19 +119,19 @@ pub(crate) struct Pick {
 
 pub(crate) trait Scheduler: Send {
     /// A flow that had nothing to send now has. It stays known until [`Scheduler::on_sent`] says it is drained, or
-    /// [`Scheduler::forget`] is called; meanwhile [`Scene::flow`] may find it empty.
-    fn on_ready(&mut self, scene: &dyn Scene, flow: &FlowView);
+    /// [`Scheduler::forget`] is called; meanwhile [`SessionView::flow`] may find it empty.
+    fn on_ready(&mut self, session: &dyn SessionView, flow: &FlowView);
 
     /// Chooses the flow whose next frame goes on `link`, which is open. Asked again for every frame of a burst.
-    fn pick(&mut self, scene: &dyn Scene, link: &LinkView) -> Option<Pick>;
+    fn pick(&mut self, session: &dyn SessionView, link: &LinkView) -> Option<Pick>;
 
     /// A frame of the last pick was written. `bytes` is 0 if the flow's backlog vanished unsent.
-    fn on_sent(&mut self, scene: &dyn Scene, flow: FlowId, bytes: usize, drained: bool);
+    fn on_sent(&mut self, session: &dyn SessionView, flow: FlowId, bytes: usize, drained: bool);
 
     fn forget(&mut self, flow: FlowId);
 
     /// Whether `link`, having got no pick, should be filled with padding to learn its rate.
-    fn wants_measured(&self, _scene: &dyn Scene, _link: &LinkView) -> bool {
+    fn wants_measured(&self, _session: &dyn SessionView, _link: &LinkView) -> bool {
         false
     }
 
@@ -142,9 +142,9 @@ pub(crate) trait Scheduler: Send {
 }
 
 /// The links that `flow` may use, soonest arrival first.
-fn allowed<'a>(scene: &'a dyn Scene, flow: &FlowView) -> impl Iterator<Item = &'a LinkView> + use<'a> {
+fn allowed<'a>(session: &'a dyn SessionView, flow: &FlowView) -> impl Iterator<Item = &'a LinkView> + use<'a> {
     let allowed = flow.allowed;
-    scene.links().iter().filter(move |link| allowed.contains(link.id))
+    session.links().iter().filter(move |link| allowed.contains(link.id))
 }
 
 pub(crate) fn scheduler(options: &Options) -> Box<dyn Scheduler> {

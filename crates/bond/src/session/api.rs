@@ -25,7 +25,7 @@ impl Session {
         }
         let id = FlowId(2 * self.opened + self.role as u64);
         self.opened += 1;
-        let confirm = opening.confirm || self.roster.thrifty && opening.kind == FlowKind::Stream;
+        let confirm = opening.confirm || self.selection.thrifty && opening.kind == FlowKind::Stream;
         let flow = Flow {
             policy: opening.policy,
             announced: true,
@@ -105,7 +105,7 @@ impl Session {
     pub fn write(&mut self, now: Time, id: FlowId, data: &[u8]) -> usize {
         self.now = now;
         let taken = self.room(id).min(data.len());
-        let cautious = self.roster.thrifty && self.is_own(id);
+        let cautious = self.selection.thrifty && self.is_own(id);
         self.edit(id, |flow, pool| {
             flow.wants_writable |= taken < data.len();
             if let (Body::Stream(send, _), 1..) = (&mut flow.body, taken) {
@@ -151,7 +151,7 @@ impl Session {
                 .then_some(receive.consumed)
         });
         if let Some(Some(offset)) = report {
-            let patience = self.roster.best().map_or(0.0, |best| (best.delay / 2.0).min(0.02).max(best.packet_time));
+            let patience = self.selection.best().map_or(0.0, |best| (best.delay / 2.0).min(0.02).max(best.packet_time));
             self.notices.push_lazily(Notice::Consumed(id, offset), self.now.plus_seconds(patience.max(0.001)));
         }
         self.settle(id);

@@ -1,10 +1,10 @@
 //! The table of flows. Every change to a flow goes through [`Session::edit`], which keeps the rest in step.
 
 use super::Session;
-use super::roster::Stage;
+use super::selection::Snapshot;
 use crate::flow::{Body, FLOW_FLOOR, Flow, KEPT, Pool, SendHalf};
 use crate::link::Notice;
-use crate::schedule::Scene;
+use crate::schedule::SessionView;
 use crate::{Event, FlowId, FlowKind, ResetCode, Time};
 
 /// Seconds that a reader has to take the last datagrams of a flow that the peer has reset. A stream's has no limit.
@@ -94,8 +94,8 @@ impl Session {
         }
         if waits && !queued {
             self.mark_queued(id, true);
-            let stage = Stage { now: self.now, roster: &self.roster, flows: &self.flows };
-            stage.flow(id).inspect(|view| self.scheduler.on_ready(&stage, view));
+            let snapshot = Snapshot { now: self.now, selection: &self.selection, flows: &self.flows };
+            snapshot.flow(id).inspect(|view| self.scheduler.on_ready(&snapshot, view));
         } else if queued && !waits {
             self.tell_sent(id, 0);
         }
@@ -120,8 +120,8 @@ impl Session {
 
     pub(super) fn tell_sent(&mut self, id: FlowId, bytes: usize) {
         let drained = self.flows.get(&id).is_none_or(|flow| flow.backlog() == (0, 0));
-        let stage = Stage { now: self.now, roster: &self.roster, flows: &self.flows };
-        self.scheduler.on_sent(&stage, id, bytes, drained);
+        let snapshot = Snapshot { now: self.now, selection: &self.selection, flows: &self.flows };
+        self.scheduler.on_sent(&snapshot, id, bytes, drained);
         if drained {
             self.mark_queued(id, false);
         }
@@ -215,15 +215,15 @@ impl Session {
         };
         let sharers = self.waiting.max(1) as f64;
         let feed =
-            ((self.roster.rate * FEED_SECONDS).clamp(FEED_BYTES.0, FEED_BYTES.1) / sharers).max(FLOW_FLOOR as f64);
-        let ahead = feed + 1.25 * self.roster.head_start / sharers;
+            ((self.selection.rate * FEED_SECONDS).clamp(FEED_BYTES.0, FEED_BYTES.1) / sharers).max(FLOW_FLOOR as f64);
+        let ahead = feed + 1.25 * self.selection.head_start / sharers;
         let unsent_room = (ahead as u64).saturating_sub(send.fresh());
 
         // A stream may hold twice what is free, so some is always left for the next one.
         let held = send.outstanding().saturating_sub(FLOW_FLOOR);
         let free = self.limits.memory.saturating_sub(self.usage.sending);
         let budget = FLOW_FLOOR + (free + held) / 3 * 2;
-        let window = (self.roster.window.max(MIN_WINDOW) + ahead) as u64;
+        let window = (self.selection.window.max(MIN_WINDOW) + ahead) as u64;
         let credit = window.min(budget).saturating_sub(send.outstanding());
         if send.finished || (unsent_room as f64) < feed / 2.0 {
             (0, false)
@@ -242,11 +242,11 @@ impl Session {
     /// Drops a flow's oldest datagrams while they are too many or too old.
     pub(super) fn trim_outbox(&mut self, id: FlowId) {
         let Some(flow) = self.flows.get(&id) else { return };
-        let link = self.roster.views.iter().find(|view| Some(view.id) == flow.last_link).or(self.roster.best());
+        let link = self.selection.views.iter().find(|view| Some(view.id) == flow.last_link).or(self.selection.best());
         let patience = link.map_or(DATAGRAM_WAIT_UNLINKED, |link| {
             DATAGRAM_WAIT + 2.0 * link.delay + if link.measured { 0.0 } else { 0.5 }
         });
-        let (stale, thrifty) = (self.now.minus_seconds(patience), self.roster.thrifty);
+        let (stale, thrifty) = (self.now.minus_seconds(patience), self.selection.thrifty);
         let free = self.datagram_budget().saturating_sub(self.usage.outboxes - flow.usage().outboxes);
         let dropped = self.edit_quietly(id, |flow, pool| {
             let Body::Datagram(outbox, _) = &mut flow.body else { return 0 };

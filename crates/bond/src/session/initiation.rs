@@ -33,7 +33,7 @@ impl Session {
         let (outage, worn) = (self.outage_since.is_some(), self.keyring.worn(now, self.options.rekey));
         let candidates = || self.links.iter().filter(|link| link.state() != LinkState::Off && !link.blocked);
         let cheap = |link: &Link| link.settings.tier == Tier::Always && link.settings.idle_budget.is_none();
-        let best = self.roster.best();
+        let best = self.selection.best();
         let due = |link: &Link| {
             let preferred = match best {
                 _ if outage => cheap(link) || !candidates().any(cheap),

@@ -42,7 +42,7 @@ impl Session {
         let at = usize::from(self.slot(update.link).id.0);
         self.links[at].apply(update, &self.options, &mut self.fates);
         self.share_records();
-        self.roster.refresh(self.now, &mut self.links, &self.options, &self.limits);
+        self.selection.refresh(self.now, &mut self.links, &self.options, &self.limits);
         self.apply_fates();
         self.announce_link_states();
     }
@@ -93,7 +93,7 @@ impl Session {
         if reachable != self.outage_since.is_none() {
             self.outage_since = (!reachable).then_some(self.now);
             self.events.push_back(Event::Reachable(reachable));
-            if !reachable && self.roster.thrifty {
+            if !reachable && self.selection.thrifty {
                 self.report_reading();
             }
         }
@@ -103,8 +103,8 @@ impl Session {
     pub(super) fn on_lagging(&mut self, id: LinkId) {
         let lagging = &self.links[usize::from(id.0)];
         let (arrival, others) =
-            (lagging.rtt.min() / 2.0 + lagging.added_delay(), self.roster.allowed(None).without(id));
-        let sooner = self.roster.views.iter().any(|view| others.contains(view.id) && view.arrival < arrival / 2.0);
+            (lagging.rtt.min() / 2.0 + lagging.added_delay(), self.selection.allowed(None).without(id));
+        let sooner = self.selection.views.iter().any(|view| others.contains(view.id) && view.arrival < arrival / 2.0);
         if sooner && self.scheduler.rescues() {
             self.overtake(|link| link.id == id);
         }

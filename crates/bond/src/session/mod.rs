@@ -9,7 +9,7 @@ mod links;
 mod notices;
 mod packet;
 mod receive;
-mod roster;
+mod selection;
 mod transmit;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -17,22 +17,17 @@ use std::collections::{BTreeSet, VecDeque};
 use rustc_hash::{FxHashMapSeed, FxSeededState};
 
 use self::notices::Notices;
-use self::roster::Roster;
+use self::selection::Selection;
 use crate::flow::{Body, Flow, Pool, Usage};
 use crate::keyring::{Keyring, Keys};
 use crate::link::{Fate, Link, Notice};
 use crate::ranges::RangeSet;
 use crate::schedule::{self, Scheduler};
+use crate::settings::Role;
 use crate::{DropCounters, Entropy, Event, FlowId, Limits, LinkId, Options, ResetCode, SessionStats, Time};
 
 /// A session counts as having traffic for this many seconds after the last.
 const TRAFFIC_LINGERS: f64 = 2.0;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    Router = 0,
-    Hub = 1,
-}
 
 /// Seeded, since the peer chooses half of the keys.
 type FlowTable = FxHashMapSeed<FlowId, Box<Flow>>;
@@ -51,7 +46,7 @@ pub struct Session {
     handshakes: u64,
     /// By [`LinkId`].
     links: Vec<Link>,
-    roster: Roster,
+    selection: Selection,
     scheduler: Box<dyn Scheduler>,
     flows: FlowTable,
     opened: u64,
@@ -89,7 +84,7 @@ impl Session {
             keyring: Keyring::default(),
             handshakes: 0,
             links: Vec::new(),
-            roster: Roster::default(),
+            selection: Selection::default(),
             scheduler: schedule::scheduler(&options),
             opened: 0,
             peer_flows: RangeSet::default(),
@@ -112,7 +107,7 @@ impl Session {
 
     /// Starts a new session. A router keeps its links, and the flows opened before its first handshake.
     pub(crate) fn begin(&mut self, now: Time, limits: Limits, features: u32) {
-        (self.now, self.limits, self.roster.began) = (now, limits, now);
+        (self.now, self.limits, self.selection.began) = (now, limits, now);
         if self.handshakes > 0 {
             self.lose_all_flows();
             (self.notices, self.keyring, self.peer_flows) = Default::default();
@@ -126,7 +121,7 @@ impl Session {
                 self.options_version = 0;
             }
         }
-        self.roster.refresh(now, &mut self.links, &self.options, &self.limits);
+        self.selection.refresh(now, &mut self.links, &self.options, &self.limits);
         self.events.push_back(Event::Established { features });
     }
 
@@ -203,7 +198,7 @@ impl Session {
             }
             if self.links[at].recovery_due().is_some_and(|due| due <= now) {
                 let id = self.links[at].id;
-                let (alone, siblings) = (self.roster.allowed(None).without(id).is_empty(), self.siblings(id));
+                let (alone, siblings) = (self.selection.allowed(None).without(id).is_empty(), self.siblings(id));
                 self.links[at].handle_timeout(now, alone, &siblings, &mut self.fates);
             }
         }

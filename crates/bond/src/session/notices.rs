@@ -56,7 +56,7 @@ impl Notices {
 
 impl Session {
     /// The frame that says it now, and the notice as sent; `None` if there is no longer anything to say.
-    pub(super) fn word(&mut self, notice: Notice) -> Option<(Control, Notice)> {
+    pub(super) fn frame_for(&mut self, notice: Notice) -> Option<(Control, Notice)> {
         let control = match notice {
             Notice::Open(flow) => Control::Open { flow, opening: Some(self.flows.get(&flow)?.opening.clone()?) },
             Notice::Confirm(flow) => Control::Confirm(flow),

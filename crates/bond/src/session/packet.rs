@@ -1,7 +1,7 @@
 //! Filling and sealing one packet.
 
 use super::Session;
-use super::roster::Stage;
+use super::selection::Snapshot;
 use crate::flow::{Body, Space};
 use crate::keyring::TAG;
 use crate::link::{Carried, FrameCopy, Notice, SentPacket};
@@ -120,7 +120,7 @@ impl Session {
 
     /// Returns false if it does not fit.
     fn write_notice(&mut self, notice: Notice, draft: &mut Draft) -> bool {
-        let Some((control, notice)) = self.word(notice) else { return true };
+        let Some((control, notice)) = self.frame_for(notice) else { return true };
         let fits = control.write(&mut draft.writer);
         if fits {
             draft.record.carried.push(Carried::Notice(notice));
@@ -130,23 +130,23 @@ impl Session {
     }
 
     pub(super) fn takes_notices(&self, link: &LinkView) -> bool {
-        self.roster.allowed(None).contains(link.id)
-            && self.roster.best().is_some_and(|best| link.arrival <= best.arrival + NEAR_BEST.max(best.packet_time))
+        self.selection.allowed(None).contains(link.id)
+            && self.selection.best().is_some_and(|best| link.arrival <= best.arrival + NEAR_BEST.max(best.packet_time))
     }
 
     fn pick(&mut self, link: &LinkView) -> Option<Pick> {
-        let stage = Stage { now: self.now, roster: &self.roster, flows: &self.flows };
-        (self.waiting > 0).then(|| self.scheduler.pick(&stage, link))?
+        let snapshot = Snapshot { now: self.now, selection: &self.selection, flows: &self.flows };
+        (self.waiting > 0).then(|| self.scheduler.pick(&snapshot, link))?
     }
 
     fn write_data(&mut self, link: &LinkView, mut pick: Option<Pick>, copies_first: bool, draft: &mut Draft) {
-        let hurries = self.links[usize::from(link.id.0)].hurries() && self.scheduler.rescues();
+        let resends_early = self.links[usize::from(link.id.0)].resends_early() && self.scheduler.rescues();
         while let Some(notice) = self.notices.front()
             && self.takes_notices(link)
             && self.write_notice(notice, draft)
         {
             self.notices.pop();
-            draft.record.urgent |= hurries && matches!(notice, Notice::Open(_) | Notice::Confirm(_));
+            draft.record.urgent |= resends_early && matches!(notice, Notice::Open(_) | Notice::Confirm(_));
         }
         if copies_first || pick.is_none() {
             self.write_copies(link.id, draft);
@@ -155,11 +155,11 @@ impl Session {
             && draft.writer.room() >= LEAST_FRAME
             && self.write_flow(link, &chosen, draft)
         {
-            draft.record.urgent |= hurries && chosen.sparse;
+            draft.record.urgent |= resends_early && chosen.sparse;
             pick = if draft.writer.room() >= LEAST_FRAME { self.pick(link) } else { None };
             // Filling the packet with bulk would hold a thrifty link's message back by seconds.
             let is_stream = |id| self.flows.get(id).is_some_and(|flow| flow.kind() == FlowKind::Stream);
-            if self.roster.thrifty && chosen.sparse && is_stream(&chosen.flow) {
+            if self.selection.thrifty && chosen.sparse && is_stream(&chosen.flow) {
                 pick = pick.filter(|next| next.sparse);
             }
         }
@@ -198,12 +198,12 @@ impl Session {
         let copies = if wanted.is_empty() {
             wanted
         } else {
-            LinkSet(wanted.0 & self.roster.copy_targets(&policy).0).without(link.id)
+            LinkSet(wanted.0 & self.selection.copy_targets(&policy).0).without(link.id)
         };
         // A frame that is copied must fit every link that it goes on, wherever it stands in the packet.
-        let carriers = self.roster.views.iter().filter(|view| view.id == link.id || copies.contains(view.id));
+        let carriers = self.selection.views.iter().filter(|view| view.id == link.id || copies.contains(view.id));
         let most = carriers.map(|view| view.mtu).min().unwrap_or(link.mtu) - SHORT_HEADER - TAG;
-        let most = if self.roster.thrifty && !copies.is_empty() { most - ACK_ROOM } else { most };
+        let most = if self.selection.thrifty && !copies.is_empty() { most - ACK_ROOM } else { most };
         let room = draft.writer.room().min(most);
         let space = Space { room, most, may_end_packet: copies.is_empty() && room == draft.writer.room() };
 
@@ -226,7 +226,7 @@ impl Session {
         });
         let Some(Some((bytes, carried, again))) = written else { return false };
 
-        for view in self.roster.views.iter().filter(|view| copies.contains(view.id)) {
+        for view in self.selection.views.iter().filter(|view| copies.contains(view.id)) {
             let copy = FrameCopy {
                 frame: self.pool.message(&draft.writer.written()[start..]),
                 carried: carried.clone(),

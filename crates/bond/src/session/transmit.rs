@@ -2,7 +2,7 @@
 
 use super::Session;
 use super::packet::Load;
-use super::roster::Stage;
+use super::selection::Snapshot;
 use crate::link::{Carried, Link};
 use crate::schedule::LinkView;
 use crate::time::earliest;
@@ -16,7 +16,7 @@ impl Session {
     pub fn poll_transmit(&mut self, now: Time, buffer: &mut [u8]) -> Option<Transmit> {
         self.now = now;
         self.notices.wake(now);
-        self.roster.refresh(now, &mut self.links, &self.options, &self.limits);
+        self.selection.refresh(now, &mut self.links, &self.options, &self.limits);
         let transmit =
             if self.keyring.can_seal() { self.send_data(buffer).or_else(|| self.send_upkeep(buffer)) } else { None };
         self.apply_fates();
@@ -34,8 +34,8 @@ impl Session {
 
     fn send_data(&mut self, buffer: &mut [u8]) -> Option<Transmit> {
         let now = self.now;
-        for at in 0..self.roster.views.len() {
-            let view = self.roster.views[at];
+        for at in 0..self.selection.views.len() {
+            let view = self.selection.views[at];
             let link = &self.links[usize::from(view.id.0)];
             let transmit = if link.settings.thrifty && link.response.is_some() {
                 // The hub sends nothing until it has the response, which a full packet would delay by seconds.
@@ -57,7 +57,7 @@ impl Session {
             }
         }
         // Only now is a link known to be short of data: until here it may have been waiting for another's turn.
-        for view in self.roster.views.iter().filter(|view| view.open) {
+        for view in self.selection.views.iter().filter(|view| view.open) {
             let link = &mut self.links[usize::from(view.id.0)];
             if link.state() != LinkState::Suspect {
                 link.mark_idle();
@@ -94,7 +94,9 @@ impl Session {
         let settings = &self.links[usize::from(view.id.0)].settings;
         let free =
             settings.tier == Tier::Always && settings.cost == 0 && settings.idle_budget.is_none() && !settings.thrifty;
-        free && self.scheduler.wants_measured(&Stage { now: self.now, roster: &self.roster, flows: &self.flows }, view)
+        free && self
+            .scheduler
+            .wants_measured(&Snapshot { now: self.now, selection: &self.selection, flows: &self.flows }, view)
     }
 
     /// Queues again up to `packets` that `idle` would deliver before the slower link that they are on.
@@ -105,7 +107,7 @@ impl Session {
         }
         // What `idle` would not take up goes back to the link that it was on, and is rescued again without end.
         let (mut left, takes_notices) = (packets, self.takes_notices(idle));
-        for slow in self.roster.views.iter().filter(|slow| slow.arrival > idle.arrival && slow.in_flight > 0) {
+        for slow in self.selection.views.iter().filter(|slow| slow.arrival > idle.arrival && slow.in_flight > 0) {
             let link = &mut self.links[usize::from(slow.id.0)];
             let way_back = link.rtt.min() / 2.0;
             // Where packets get lost, one that should have arrived may still need a round trip to be missed.
@@ -121,7 +123,7 @@ impl Session {
                     Carried::Stream(flow, _) => self
                         .flows
                         .get(flow)
-                        .is_some_and(|flow| self.roster.allowed(flow.policy.links).contains(idle.id)),
+                        .is_some_and(|flow| self.selection.allowed(flow.policy.links).contains(idle.id)),
                     Carried::Notice(_) => takes_notices,
                 };
                 if !packet.requeued

@@ -1,161 +1,183 @@
-//! How much of a link's one-way delay is queue.
+//! Splits a link's one-way delay into its base and its queue.
 //!
-//! A standing queue hides the base delay, and the base moves (Starlink's does every 15 s). So the sender now and then
-//! *dips*: it slows for just long enough to empty its queue, and takes the least delay that it sees as the base.
+//! A standing queue hides the base, and the base moves (Starlink's does every 15 s). So the sender now and then
+//! *drains*: it slows for just long enough to empty its queue, and takes the least delay that it sees as the base.
 
 use crate::Time;
-use crate::link::RecentMin;
+use crate::congestion::units::Seconds;
+use crate::rtt::RecentMin;
 
-/// The share of the link's rate used during a dip.
-pub(super) const DIP_PACE: f64 = 0.7;
-/// Seconds between routine dips. They fall on multiples of this, so that links behind one bottleneck dip together.
-const DIP_PERIOD: f64 = 2.0;
-/// A dip drains this much more than the queue is thought to be, and at most this much in case the base is too high.
-const DIP_MARGIN: f64 = 0.002;
-const DIP_DOUBT: f64 = 0.02;
-/// A base this far above the least delay lately seen is believed only when two dips agree on it.
-pub(super) const BIG_STEP: f64 = 0.025;
-const LOWEST_SECONDS: f64 = 15.0;
+/// The share of the link's rate used during a drain: it empties the queue soon, and wastes little once it is empty.
+pub(super) const DRAIN_PACE: f64 = 0.7;
+/// Routine drains fall on multiples of this, so that links behind one bottleneck drain together. A distant link takes
+/// this many periods for each second of its round trip, since it is slower to refill.
+const DRAIN_PERIOD: Seconds = Seconds(2.0);
+const PERIODS_PER_SECOND: f64 = 3.0;
+/// A routine drain is skipped within this share of a period after another, which has just measured the same.
+const FRESH: f64 = 0.25;
+/// The pause between drains while they find the delay high, so that the cause is soon known.
+const RECHECK: Seconds = Seconds(0.25);
+/// Delays this close are alike, as timers are no more exact. The measured jitter widens that by this factor.
+pub(super) const NOISE: Seconds = Seconds(0.002);
+const NOISE_JITTERS: f64 = 2.0;
+/// The most that a drain is lengthened in case the base is too high and hides some queue.
+const MOST_HIDDEN: Seconds = Seconds(0.02);
+/// A rise beyond what a satellite's handover brings. It is believed only when two drains agree on it, and it is over
+/// below this share of it.
+pub(super) const BIG_STEP: Seconds = Seconds(0.025);
+const STEP_OVER: f64 = 0.8;
+/// The lowest delay is remembered for one to two of these, which spans a Starlink handover.
+const LOWEST_PERIOD: Seconds = Seconds(15.0);
+/// Jitter is averaged over this many samples, each cut to this many times the average, so that a step is not jitter.
+const JITTER_SAMPLES: f64 = 32.0;
+const JITTER_OUTLIER: f64 = 4.0;
 
+/// A spell of slow sending, and the delays of the packets sent in it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Dip {
+pub(super) struct Drain {
     pub began: Time,
     pub ends: Time,
-    first: Option<f64>,
-    last: f64,
-    least: f64,
+    first: Option<Seconds>,
+    last: Seconds,
+    least: Seconds,
     samples: u32,
 }
 
+impl Drain {
+    pub fn new(now: Time, length: Seconds) -> Drain {
+        let (last, least) = (Seconds::ZERO, Seconds::FOREVER);
+        Drain { began: now, ends: length.after(now), first: None, last, least, samples: 0 }
+    }
+}
+
+/// All delays include the offset between the two ends' clocks, so only their differences mean anything.
 #[derive(Debug)]
 pub(super) struct Delay {
-    base: f64,
+    base: Seconds,
     lowest: RecentMin,
     /// The last raw sample, and when its packet was sent.
-    previous: Option<(Time, f64)>,
-    /// The delay with single spikes taken out.
-    pub current: f64,
-    pub jitter: f64,
-    pub dip: Option<Dip>,
-    last_dip: Time,
-    /// What the last dip found, if it was a big step up.
-    high_floor: Option<f64>,
-    /// Dips in a row that found the delay high: either the base has moved, or the queue is someone else's.
-    pub high_dips: u32,
+    previous: Option<(Time, Seconds)>,
+    /// The lesser of the last two samples, which takes out single spikes.
+    current: Seconds,
+    pub jitter: Seconds,
+    last_drain: Time,
+    /// What the last drain found, if it was a big step up.
+    high_floor: Option<Seconds>,
+    /// Drains in a row that found the delay high: either the base has moved, or the queue is another sender's.
+    pub high_drains: u32,
 }
 
 impl Delay {
     pub fn new() -> Delay {
         Delay {
-            base: f64::INFINITY,
-            lowest: RecentMin::new(LOWEST_SECONDS),
+            base: Seconds::FOREVER,
+            lowest: RecentMin::new(LOWEST_PERIOD.0),
             previous: None,
-            current: 0.0,
-            jitter: 0.0,
-            dip: None,
-            last_dip: Time::ZERO,
+            current: Seconds::ZERO,
+            jitter: Seconds::ZERO,
+            last_drain: Time::ZERO,
             high_floor: None,
-            high_dips: 0,
+            high_drains: 0,
         }
     }
 
-    /// `near` is how recent the sample before must be to say anything about this one.
-    pub fn add(&mut self, sent_at: Time, one_way: f64, near: f64, remember: bool) {
-        let previous = self.previous.replace((sent_at, one_way)).filter(|(at, _)| sent_at.seconds_since(*at) < near);
+    /// The sample before is compared with this one only if it was sent within `near`. With `hold_lowest` the lowest
+    /// delay does not age, as it must not while another sender keeps the queue full.
+    pub fn add(&mut self, sent_at: Time, one_way: Seconds, near: Seconds, hold_lowest: bool) {
+        let previous =
+            self.previous.replace((sent_at, one_way)).filter(|&(at, _)| Seconds::between(at, sent_at) < near);
         self.current = previous.map_or(one_way, |(_, before)| before.min(one_way));
         if let Some((_, before)) = previous {
-            self.jitter += ((one_way - before).abs().min(4.0 * self.jitter + 0.002) - self.jitter) / 32.0;
+            let change = Seconds((one_way - before).0.abs()).min(JITTER_OUTLIER * self.jitter + NOISE);
+            self.jitter = self.jitter + (change - self.jitter) / JITTER_SAMPLES;
         }
         self.base = self.base.min(self.current);
-        if remember || self.current < self.lowest.get() {
-            self.lowest.add(sent_at, self.current);
+        if !hold_lowest || self.current < self.lowest() {
+            self.lowest.add(sent_at, self.current.0);
         }
-        if self.above_lowest() < BIG_STEP * 0.8 {
-            (self.high_floor, self.high_dips) = (None, 0);
+        if self.above_lowest() < STEP_OVER * BIG_STEP {
+            (self.high_floor, self.high_drains) = (None, 0);
         }
     }
 
-    pub fn above_base(&self, one_way: f64) -> f64 {
-        (one_way - self.base).max(0.0)
+    fn lowest(&self) -> Seconds {
+        Seconds(self.lowest.get())
     }
 
-    pub fn queue(&self) -> f64 {
+    pub fn above_base(&self, one_way: Seconds) -> Seconds {
+        (one_way - self.base).max(Seconds::ZERO)
+    }
+
+    pub fn queue(&self) -> Seconds {
         self.above_base(self.current)
     }
 
-    pub fn above_lowest(&self) -> f64 {
-        self.current - self.lowest.get()
+    pub fn above_lowest(&self) -> Seconds {
+        self.current - self.lowest()
     }
 
-    /// `suspicious` says that the queue has stayed above its target although the sender has made room.
-    pub fn wants_dip(&self, now: Time, rtt: f64, suspicious: bool) -> bool {
-        let since = now.seconds_since(self.last_dip);
-        let period = DIP_PERIOD * (3.0 * rtt).ceil().max(1.0);
-        let routine =
-            (now.seconds() / period).floor() > (self.last_dip.seconds() / period).floor() && since > period / 4.0;
-        self.dip.is_none() && (routine || suspicious && since > rtt || self.high_dips > 0 && since > 0.25)
+    /// `stays_high` says that the queue has stayed above its target although the sender has made room.
+    pub fn wants_drain(&self, now: Time, rtt: Seconds, stays_high: bool) -> bool {
+        let since = Seconds::between(self.last_drain, now);
+        let period = (PERIODS_PER_SECOND * rtt.0).ceil().max(1.0) * DRAIN_PERIOD;
+        let periods = |time: Time| (Seconds::between(Time::ZERO, time) / period).floor();
+        let routine = periods(now) > periods(self.last_drain) && since > FRESH * period;
+        routine || stays_high && since > rtt || self.high_drains > 0 && since > RECHECK
     }
 
     /// `queue` is what is expected to stand in the link now, and `tail` how long to stay slow once it is gone.
-    pub fn begin_dip(&mut self, now: Time, queue: f64, tail: f64) {
-        let drain = queue + (self.base - self.lowest.get()).clamp(0.0, DIP_DOUBT) + DIP_MARGIN;
-        self.begin_dip_of(now, drain / (1.0 - DIP_PACE) + tail);
+    pub fn begin_drain(&self, now: Time, queue: Seconds, tail: Seconds) -> Drain {
+        let hidden = (self.base - self.lowest()).within((Seconds::ZERO, MOST_HIDDEN));
+        Drain::new(now, (queue + hidden + NOISE) / (1.0 - DRAIN_PACE) + tail)
     }
 
-    pub fn begin_dip_of(&mut self, now: Time, length: f64) {
-        let ends = now.plus_seconds(length);
-        self.dip = Some(Dip { began: now, ends, first: None, last: 0.0, least: f64::INFINITY, samples: 0 });
-    }
-
-    /// Follows a dip with the latest sample. Returns the dip once it is over.
-    pub fn follow_dip(&mut self, now: Time, sent_at: Time) -> Option<Dip> {
-        let dip = self.dip.as_mut().filter(|dip| sent_at >= dip.began)?;
-        dip.first.get_or_insert(self.current);
-        (dip.last, dip.least, dip.samples) = (self.current, dip.least.min(self.current), dip.samples + 1);
-        if sent_at < dip.ends {
-            return None;
+    /// Adds the latest sample to `drain` if its packet was sent there, and says whether the drain is over.
+    pub fn follow_drain(&mut self, drain: &mut Drain, now: Time, sent_at: Time) -> bool {
+        if sent_at >= drain.began {
+            drain.first.get_or_insert(self.current);
+            (drain.last, drain.least, drain.samples) = (self.current, drain.least.min(self.current), drain.samples + 1);
         }
-        self.last_dip = now;
-        self.dip.take()
+        if sent_at >= drain.ends {
+            self.last_drain = now;
+        }
+        sent_at >= drain.ends
     }
 
-    /// Moves the base to what `dip` found, if that can be believed. Returns by how much it rose.
-    pub fn learn_base(&mut self, dip: &Dip) -> f64 {
-        let noise = 0.002 + 2.0 * self.jitter;
-        let believed = if dip.least - self.lowest.get() < BIG_STEP {
-            // A delay that rose although the sender slowed means that the link slowed more.
-            dip.samples > 1 && dip.first.is_some_and(|first| dip.last <= first + noise)
+    /// Moves the base to what `drain` found, if that can be believed. Returns by how much it rose.
+    pub fn learn_base(&mut self, drain: &Drain) -> Seconds {
+        let (noise, old) = (NOISE + NOISE_JITTERS * self.jitter, self.base);
+        let believed = if drain.least - self.lowest() < BIG_STEP {
+            // If the delay rose while the sender slowed, the link slowed more, and its queue never emptied.
+            drain.samples > 1 && drain.first.is_some_and(|first| drain.last <= first + noise)
         } else {
-            let agreed = self.high_floor.replace(dip.least).is_some_and(|before| (dip.least - before).abs() < noise);
-            self.high_dips += 1;
-            agreed
+            self.high_drains += 1;
+            self.high_floor.replace(drain.least).is_some_and(|before| (drain.least - before).0.abs() < noise.0)
         };
-        let before = self.base;
         if believed {
-            self.base = dip.least;
+            self.base = drain.least;
         }
-        self.base - before
+        self.base - old
     }
 
     /// Forgets the base, as after the link has been out.
     pub fn forget(&mut self) {
-        *self = Delay { jitter: self.jitter, last_dip: self.last_dip, ..Delay::new() };
+        *self = Delay { jitter: self.jitter, last_drain: self.last_drain, ..Delay::new() };
     }
 
     /// Takes the base as it stands for the least delay that the link now has.
     pub fn accept_base(&mut self) {
-        self.lowest = RecentMin::new(LOWEST_SECONDS);
-        self.lowest.add(self.last_dip, self.base);
-        (self.high_floor, self.high_dips) = (None, 0);
+        self.lowest = RecentMin::new(LOWEST_PERIOD.0);
+        self.lowest.add(self.last_drain, self.base.0);
+        (self.high_floor, self.high_drains) = (None, 0);
     }
 
     /// Goes back to the least delay lately seen.
     pub fn distrust_base(&mut self) {
-        (self.base, self.high_floor, self.high_dips) = (self.base.min(self.lowest.get()), None, 0);
+        (self.base, self.high_floor, self.high_drains) = (self.base.min(self.lowest()), None, 0);
     }
 
     /// Whether the base has been raised by a big step, and not yet accepted.
     pub fn has_stepped(&self) -> bool {
-        self.base - self.lowest.get() >= BIG_STEP
+        self.base - self.lowest() >= BIG_STEP
     }
 }

@@ -1,15 +1,29 @@
 //! Tells the loss that sending too fast causes from the loss that a link has anyway.
 
 use crate::Time;
+use crate::congestion::units::Seconds;
 
+/// The share of loss tolerated on a clean link, and the margin over a measured background, which is only an average.
 const LEAST_BACKGROUND: f64 = 0.005;
+const TOLERANCE: f64 = 1.25;
 /// More than this is taken for background only if slowing down has not cured it.
 const PLAUSIBLE_BACKGROUND: f64 = 0.02;
+/// Beyond this the link is set aside as lossy.
 const MOST_BACKGROUND: f64 = 0.3;
+/// Fewer packets than this say too little about a share of loss.
 const ROUND_PACKETS: f64 = 50.0;
+/// The background is averaged over this many packets, and no one round weighs more than this.
+const AVERAGED_PACKETS: f64 = 1000.0;
+const MOST_WEIGHT: f64 = 0.5;
+/// Each packet that arrives excuses this many times the background, and this much more, so chance seldom adds up.
+const EXCUSED_BACKGROUNDS: f64 = 1.6;
+const EXCUSED: f64 = 0.01;
+/// The surplus that means congestion: more than a radio's short burst, and more again as the background is higher.
+const ALARM_PACKETS: f64 = 6.0;
+const ALARM_PER_BACKGROUND: f64 = 40.0;
 
 #[derive(Debug, Default)]
-pub(super) struct LossJudge {
+pub(super) struct LossClassifier {
     /// The share lost whatever the rate.
     background: f64,
     /// The background as last measured after slowing down.
@@ -25,19 +39,23 @@ pub(super) struct LossJudge {
     pub slowed: bool,
 }
 
-impl LossJudge {
+impl LossClassifier {
     /// The share of lost bytes that still counts as the link's rate.
-    pub fn forgiven(&self) -> f64 {
-        if self.slowed { self.background.min(PLAUSIBLE_BACKGROUND) } else { 1.25 * self.background + LEAST_BACKGROUND }
+    pub fn tolerated(&self) -> f64 {
+        if self.slowed {
+            self.background.min(PLAUSIBLE_BACKGROUND)
+        } else {
+            TOLERANCE * self.background + LEAST_BACKGROUND
+        }
     }
 
-    pub fn on_acked(&mut self, now: Time, sent_at: Time, packets: u32, rtt: f64) {
+    pub fn on_acked(&mut self, now: Time, sent_at: Time, packets: u32, rtt: Seconds) {
         if sent_at < self.judged_at {
             return;
         }
         self.settled += f64::from(packets);
-        self.surplus = (self.surplus - f64::from(packets) * (1.6 * self.background + 0.01)).max(0.0);
-        if self.settled >= ROUND_PACKETS && now.seconds_since(self.round_began) >= rtt {
+        self.surplus = (self.surplus - f64::from(packets) * (EXCUSED_BACKGROUNDS * self.background + EXCUSED)).max(0.0);
+        if self.settled >= ROUND_PACKETS && Seconds::between(self.round_began, now) >= rtt {
             self.learn();
             (self.round_began, self.settled, self.lost, self.slowed) = (now, 0.0, 0.0, false);
         }
@@ -51,15 +69,21 @@ impl LossJudge {
         for count in [&mut self.settled, &mut self.lost, &mut self.surplus] {
             *count += f64::from(packets);
         }
-        if self.surplus <= 6.0 + 40.0 * self.background {
+        if self.surplus <= ALARM_PACKETS + ALARM_PER_BACKGROUND * self.background {
             return false;
         }
         if self.slowed {
             self.learn();
         }
-        let LossJudge { background, proven, .. } = *self;
-        *self =
-            LossJudge { background, proven, round_began: now, judged_at: now, slowed: true, ..LossJudge::default() };
+        let LossClassifier { background, proven, .. } = *self;
+        *self = LossClassifier {
+            background,
+            proven,
+            round_began: now,
+            judged_at: now,
+            slowed: true,
+            ..LossClassifier::default()
+        };
         true
     }
 
@@ -67,8 +91,8 @@ impl LossJudge {
         let seen = self.lost / self.settled.max(ROUND_PACKETS);
         // What is still lost after slowing down is the link's own.
         let (weight, most) = match self.slowed {
-            true => (0.5, MOST_BACKGROUND),
-            false => ((self.settled / 1000.0).min(0.5), self.proven.max(PLAUSIBLE_BACKGROUND)),
+            true => (MOST_WEIGHT, MOST_BACKGROUND),
+            false => ((self.settled / AVERAGED_PACKETS).min(MOST_WEIGHT), self.proven.max(PLAUSIBLE_BACKGROUND)),
         };
         self.background = (self.background + weight * (seen - self.background)).min(most);
         if self.slowed {

@@ -5,264 +5,231 @@
 //! that a packet would meet now, and holds back while that is above the target. When the queue is seen empty the link
 //! has more to give, and the sender speeds up, ever faster.
 
+mod bandwidth;
+mod competition;
 mod delay;
 mod loss;
-mod rival;
+mod path;
+#[cfg(test)]
+mod tests;
 
 use tracing::debug;
 
-use self::delay::{BIG_STEP, DIP_PACE, Delay};
-use self::loss::LossJudge;
-use self::rival::Rivalry;
+use self::bandwidth::{Bandwidth, MIN_RATE, MIN_ROUND, Queue, READING_PACKETS};
+use self::competition::{Competition, TOLERATED_LOSS};
+use self::delay::{BIG_STEP, DRAIN_PACE, Drain, NOISE};
+use self::loss::LossClassifier;
+use self::path::{MOST_PACKET_TIME, Path, READING_RTT_SHARE, SHORTEST_READING};
 use super::meter::Meter;
+use super::units::{Rate, Seconds};
 use super::{Acked, BURST, Controller, Estimate, Lost, Sibling};
-use crate::Time;
-use crate::link::Rtt;
+use crate::rtt::Rtt;
+use crate::{Mode, Time};
 
-/// The queue to keep, in seconds, before allowing for packet time, jitter and round trip.
-const TARGET: f64 = 0.006;
-const SPEED_TARGET: f64 = 0.025;
-const MIN_TARGET: f64 = 0.003;
-/// Packets sent before anything is known: enough for a small web object.
-const INITIAL_PACKETS: f64 = 24.0;
-const THRIFTY_INITIAL_PACKETS: f64 = 4.0;
-/// The most by which sending exceeds the estimate, as a share of it: at the start, and later.
-const START_EXCESS: f64 = 1.5;
-const MAX_EXCESS: f64 = 1.0;
+/// The first window is spread over at least this long, so that a very near link is not flooded.
+const MIN_FIRST_RTT: Seconds = Seconds(0.01);
 /// Lets the sender refill the queue after a pause.
 const PACING_HEADROOM: f64 = 1.2;
-/// Sending goes on for this many seconds when acknowledgements pause, as when the receiver loses its processor.
-const STALL: f64 = 0.008;
-const MIN_RATE: f64 = 200.0;
-/// How long a queue's depth, learnt by overflowing it, is remembered.
-const DEPTH_SECONDS: f64 = 20.0;
-/// How long a link counts as unsteady after its rate or delay has jumped.
-const UNSTEADY_SECONDS: f64 = 10.0;
-const RIVAL_DIPS: u32 = 4;
+/// A burst is a queue of the sender's own making, and stays within this share of the target so as not to count as one.
+const BURST_SHARE: f64 = 0.25;
+/// The window is only a safety net, so it is this many times what should be in flight, and this many packets more.
+const WINDOW_GAIN: f64 = 1.25;
+const WINDOW_PACKETS: f64 = 4.0;
+/// Sending goes on for this long when acknowledgements pause, as when the receiver loses its processor.
+const ACK_PAUSE: Seconds = Seconds(0.008);
+/// A probe may or may not find more, so the queue shown to the scheduler assumes this share of the excess is served.
+const EXCESS_SERVED: f64 = 0.5;
+/// Two packets met the same queue if they were sent within this time and this many packets' time.
+const NEIGHBOURS: Margin = Margin(2.0, Seconds(0.02));
+/// In targets: a queue that is more than pacing errors explain, and one that shows a jump in the link's rate or delay.
+const HIGH_QUEUE: Margin = Margin(1.1, Seconds(0.003));
+const JUMP: Margin = Margin(2.0, Seconds(0.015));
+/// How long a link counts as unsteady after such a jump, since one tends to follow another.
+const UNSTEADY: Seconds = Seconds(10.0);
+/// In round trips: by when holding back should have cured a high queue. If not, the base may have moved.
+const STAYS_HIGH: Margin = Margin(1.5, Seconds(0.01));
+/// A drain goes on for this many acknowledgements and packets, up to this long, so that the empty queue is seen.
+const TAIL_ACKS: f64 = 2.0;
+const TAIL_PACKETS: f64 = 3.0;
+const LONGEST_TAIL: Seconds = Seconds(1.0);
+/// This many drains in a row that find the delay high call for an explanation; fewer may be a passing burst.
+const HIGH_DRAINS: u32 = 4;
+/// A link that gives this share of its old rate at the higher delay is not being shared.
+const REGAINED_SHARE: f64 = 0.8;
+/// Loss at a queue below this many targets shows a shallow buffer, or a policer, which probing would overflow again.
+const SHALLOW_TARGETS: f64 = 2.0;
+/// Probing then pauses for the square of the overflows in a row, up to this many, in round trips of up to this long.
+const MAX_OVERFLOWS: u32 = 4;
+const LONGEST_CALM_ROUND: Seconds = Seconds(0.2);
+/// In round trips: two slowdowns this close show the buffer's depth. One alone may be a burst of the link's own loss.
+const REPEATED_LOSS: Margin = Margin(8.0, Seconds(1.0));
+/// How long that depth is remembered, since a radio link's changes.
+const BUFFER_MEMORY: Seconds = Seconds(20.0);
+/// In round trips: a shorter silence was a false alarm, and changes nothing.
+const BRIEF_SILENCE: Margin = Margin(2.0, Seconds(0.1));
+/// After a longer outage than this the route may have changed, and the base delay with it.
+const LONG_OUTAGE: Seconds = Seconds(5.0);
+
+/// A threshold: a multiple of some span, and a fixed time more.
+struct Margin(f64, Seconds);
+
+impl Margin {
+    fn over(&self, span: Seconds) -> Seconds {
+        self.0 * span + self.1
+    }
+}
+
+enum Phase {
+    /// Holds the queue at its target. [`Bandwidth`] measures the rate while it stands, and probes while it is empty.
+    Tracking,
+    /// Sends slowly until the queue is empty, to see the base delay. It ends when its last packet is acknowledged.
+    Draining(Drain),
+    /// Cross traffic keeps the queue full, so CUBIC decides what is sent.
+    Competing(Competition),
+}
 
 /// The newest packet known to have arrived, from which the queue is predicted.
 #[derive(Clone, Copy)]
 struct Anchor {
     sent_at: Time,
     sent_total: u64,
-    queue: f64,
+    queue: Seconds,
 }
 
 impl Anchor {
-    /// Seconds from its sending until a link of `rate` has served everything up to `sent_total`.
-    fn drains_in(&self, sent_total: u64, rate: f64) -> f64 {
+    /// The time from its sending until a link of `rate` has served everything up to `sent_total`.
+    fn served_in(&self, sent_total: u64, rate: Rate) -> Seconds {
         self.queue + (sent_total - self.sent_total) as f64 / rate
     }
 }
 
-/// What the queue has looked like, since the packet sent at the given time.
-#[derive(Clone, Copy, PartialEq)]
-enum Queue {
-    Empty(Time),
-    Standing(Time),
-}
-
 pub(super) struct Taut {
-    packet: f64,
+    phase: Phase,
     initial_window: f64,
-    least_target: f64,
-    /// Zero until the first acknowledgement.
-    rate: f64,
-    measured: bool,
-    excess: f64,
-    /// The round trip without this direction's queue.
-    clear_rtt: f64,
-    ack_interval: f64,
+    path: Path,
+    bandwidth: Bandwidth,
+    loss: LossClassifier,
+    /// `None` until the first acknowledgement.
     anchor: Option<Anchor>,
-    queue: Queue,
     /// Since when the queue has been above its target, and the rate before that.
-    high: Option<(Time, f64)>,
-    /// The rate over the last few round trips, and the best of the last several seconds.
-    usual_rate: f64,
-    peak: f64,
-    rate_at_low_delay: Option<f64>,
-    /// Since the delay was last low, a search for a rival has found none.
+    high: Option<(Time, Rate)>,
+    rate_at_low_delay: Option<Rate>,
+    /// Since the delay was last low, competing has found no cross traffic.
     found_alone: bool,
-    /// Packets sent before this do not start a speed-up.
-    calm_until: Time,
     slowed_at: Option<Time>,
     overflows: u32,
-    depth: Option<(Time, f64)>,
     jumped_at: Option<Time>,
-    meter: Meter,
-    delay: Delay,
-    loss: LossJudge,
-    rivalry: Option<Rivalry>,
 }
 
 impl Taut {
-    pub fn new(packet: f64, thrifty: bool, for_speed: bool) -> Taut {
+    pub fn new(packet: f64, initial_packets: f64, mode: Mode) -> Taut {
         Taut {
-            packet,
-            initial_window: packet * if thrifty { THRIFTY_INITIAL_PACKETS } else { INITIAL_PACKETS },
-            least_target: if for_speed { SPEED_TARGET } else { TARGET },
-            rate: 0.0,
-            measured: false,
-            excess: START_EXCESS,
-            clear_rtt: 0.0,
-            ack_interval: 0.0,
+            phase: Phase::Tracking,
+            initial_window: packet * initial_packets,
+            path: Path::new(packet, mode),
+            bandwidth: Bandwidth::new(),
+            loss: LossClassifier::default(),
             anchor: None,
-            queue: Queue::Empty(Time::ZERO),
             high: None,
-            usual_rate: 0.0,
-            peak: 0.0,
             rate_at_low_delay: None,
             found_alone: false,
-            calm_until: Time::ZERO,
             slowed_at: None,
             overflows: 0,
-            depth: None,
             jumped_at: None,
-            meter: Meter::default(),
-            delay: Delay::new(),
-            loss: LossJudge::default(),
-            rivalry: None,
         }
     }
 
-    fn packet_time(&self) -> f64 {
-        self.packet / self.rate.max(MIN_RATE)
+    fn target(&self) -> Seconds {
+        self.bandwidth.target(&self.path)
     }
 
-    fn target(&self) -> f64 {
-        let wanted = self.least_target + 2.0 * self.delay.jitter.min(0.01) + 0.02 * self.clear_rtt;
-        let room = self.depth.map_or(f64::INFINITY, |(_, depth)| depth / 2.0);
-        let packet = if self.measured { self.packet_time().min(0.1) } else { 0.0 };
-        (wanted + packet).min(room).max(MIN_TARGET).max(packet)
+    fn packet_time(&self) -> Seconds {
+        self.bandwidth.packet_time(&self.path)
     }
 
-    fn sending_rate(&self) -> f64 {
-        self.rate * (1.0 + self.excess)
+    fn is_competing(&self) -> bool {
+        matches!(self.phase, Phase::Competing(_))
     }
 
-    /// The queue that a packet sent now would meet, if the link serves `rate`.
-    fn predicted_queue(&self, now: Time, sent_total: u64, rate: f64) -> f64 {
-        self.anchor
-            .map_or(0.0, |anchor| (anchor.drains_in(sent_total, rate) - now.seconds_since(anchor.sent_at)).max(0.0))
+    /// Feeds the estimators that every phase uses. Returns the time between this packet's sending and the last one's.
+    fn sample(&mut self, acked: &Acked) -> Seconds {
+        (self.path.packet, self.path.ack_interval) = (acked.packet, Seconds(acked.ack_interval));
+        if self.anchor.is_none() {
+            self.path.rtt = Seconds(acked.rtt.latest);
+            self.bandwidth.rate = self.initial_window / self.path.rtt.max(MIN_FIRST_RTT);
+        }
+        let (near, competing) = (NEIGHBOURS.over(self.packet_time().min(MOST_PACKET_TIME)), self.is_competing());
+        self.path.delay.add(acked.sent_at, Seconds(acked.one_way), near, competing);
+        let elapsed = self.anchor.map_or(Seconds::ZERO, |anchor| Seconds::between(anchor.sent_at, acked.sent_at));
+        // Whatever the delay shows now, the link ran dry if the sender paused for longer than the queue lasted.
+        if let (Some(anchor), Queue::Standing(_)) = (self.anchor, self.bandwidth.queue)
+            && elapsed > anchor.served_in(acked.sent_total, self.bandwidth.rate) + self.packet_time()
+        {
+            self.bandwidth.queue = Queue::Standing(acked.sent_at);
+        }
+        self.path.follow_rtt(acked);
+        let queue = self.path.delay.queue();
+        self.anchor = Some(Anchor { sent_at: acked.sent_at, sent_total: acked.sent_total, queue });
+        self.bandwidth
+            .meter
+            .add(acked, self.path.reading_spans().0.max(READING_RTT_SHARE * Seconds(acked.rtt.smoothed)));
+        elapsed
     }
 
-    /// How long a stretch the rate is measured over, and the least that will do.
-    fn spans(&self) -> (f64, f64) {
-        let least = (8.0 * self.delay.jitter).clamp(0.015, 0.1);
-        ((self.clear_rtt / 2.0).max(1.5 * least), least)
-    }
-
-    fn follow_queue(&mut self, acked: &Acked) {
-        let (queue, target) = (self.delay.queue(), self.target());
-        let standing = queue > if self.measured { target / 2.0 } else { target };
-        self.queue = match self.queue {
-            Queue::Empty(_) if standing => Queue::Standing(acked.sent_at),
-            Queue::Standing(_) if !standing => Queue::Empty(acked.sent_at),
-            same => same,
-        };
-        self.high = (queue > 1.1 * target + 0.003).then(|| self.high.unwrap_or((acked.sent_at, self.rate)));
-        if self.measured && queue > 2.0 * target + 0.015 {
+    fn track(&mut self, acked: &Acked) {
+        let (queue, target) = (self.path.delay.queue(), self.target());
+        self.high =
+            (queue > HIGH_QUEUE.over(target)).then(|| self.high.unwrap_or((acked.sent_at, self.bandwidth.rate)));
+        if self.bandwidth.measured && queue > JUMP.over(target) {
             self.jumped_at = Some(acked.now);
         }
+        self.bandwidth.follow(acked.sent_at, &self.path, &self.loss);
     }
 
-    fn follow_rate(&mut self, acked: &Acked) {
-        let (span, least) = self.spans();
-        let forgiven = self.loss.forgiven();
-        let recent = self.meter.read(span, least, 4.0 * self.packet, Time::ZERO);
-        match self.queue {
-            Queue::Standing(since) => {
-                self.excess = 0.0;
-                let Some(full) = self.meter.read(span, least, 4.0 * self.packet, since) else { return };
-                let delivered = full.delivered(forgiven);
-                let piled_up = full.arriving > 1.15 * full.sending + self.target() / 2.0;
-                if !full.idled || piled_up && full.sending < 2.0 * span {
-                    self.rate = delivered.max(MIN_RATE);
-                    self.measured |= piled_up || acked.sent_at.seconds_since(since) > 2.0 * self.clear_rtt;
-                } else {
-                    self.rate = self.rate.max(delivered.min(full.sent()));
-                }
-            }
-            Queue::Empty(since) => {
-                let Some(recent) = recent else { return };
-                let busy = recent.sent() > 0.85 * self.rate;
-                if acked.sent_at >= self.calm_until {
-                    self.rate = self.rate.max(recent.delivered(forgiven).min(recent.sent()));
-                }
-                if !self.measured {
-                    self.excess = START_EXCESS;
-                } else if busy && acked.sent_at >= self.calm_until && !self.loss.slowed {
-                    self.excess =
-                        self.excess.max(self.excess_after(acked.sent_at.seconds_since(since.max(self.calm_until))));
-                } else {
-                    self.queue = Queue::Empty(acked.sent_at);
-                }
-            }
+    fn drain_if_due(&mut self, acked: &Acked) {
+        let Path { rtt, ack_interval, ref delay, .. } = self.path;
+        let stays_high =
+            self.high.is_some_and(|(since, _)| Seconds::between(since, acked.sent_at) > STAYS_HIGH.over(rtt));
+        if matches!(self.bandwidth.queue, Queue::Standing(_)) && delay.wants_drain(acked.now, rtt, stays_high) {
+            let tail = (TAIL_ACKS * ack_interval + TAIL_PACKETS * self.packet_time()).min(LONGEST_TAIL);
+            self.phase = Phase::Draining(delay.begin_drain(acked.now, delay.queue().min(self.target() + NOISE), tail));
         }
     }
 
-    /// Starts with what would just refill the queue, and multiplies it each round trip that finds it still `empty`.
-    fn excess_after(&self, empty: f64) -> f64 {
-        let round = self.clear_rtt.max(0.02) + self.ack_interval;
-        if empty < (self.ack_interval + self.packet_time()).max(round / 4.0) {
-            return 0.0;
+    fn end_drain(&mut self, drain: &Drain, acked: &Acked) {
+        let rise = self.path.delay.learn_base(drain);
+        if rise > NOISE {
+            debug!(by_ms = rise.millis(), "the base delay rose");
+            // What looked like queue was not, so slowing down for it was a mistake.
+            self.bandwidth.rate = self.high.map_or(self.bandwidth.rate, |(_, before)| before.max(self.bandwidth.rate));
         }
-        let first = (self.target() / round).min(0.2);
-        let growth: f64 = if first < 0.1 { 3.0 } else { 2.0 };
-        // A stall at either end passes for a slow link, so go straight back to the rate before it.
-        let back = self.usual_rate / self.rate - 1.0;
-        (first * growth.powf((empty / round).min(8.0))).min(MAX_EXCESS).max(back.min(START_EXCESS))
-    }
-
-    /// Returns true while the acknowledged packet was sent in a dip, and so says nothing of the link's rate.
-    fn follow_dips(&mut self, acked: &Acked) -> bool {
-        let in_dip = self.delay.dip.is_some_and(|dip| acked.sent_at >= dip.began);
-        if let Some(dip) = self.delay.follow_dip(acked.now, acked.sent_at) {
-            let rise = self.delay.learn_base(&dip);
-            if rise > 0.002 {
-                debug!(by_ms = (rise * 1e3) as u64, "the base delay rose");
-                // What looked like queue was not, so slowing down for it was a mistake.
-                self.rate = self.rate.max(self.high.map_or(0.0, |(_, before)| before));
-            }
-            let refilled = dip.ends.plus_seconds(self.target() / (PACING_HEADROOM - 1.0));
-            (self.queue, self.high) = (Queue::Empty(acked.sent_at), None);
-            self.calm_until = self.calm_until.max(refilled);
-            if self.delay.high_dips >= RIVAL_DIPS {
-                self.explain_high_delay(acked);
-            }
+        let refilled = (self.target() / (PACING_HEADROOM - 1.0)).after(drain.ends);
+        self.bandwidth.calm_until = self.bandwidth.calm_until.max(refilled);
+        (self.phase, self.bandwidth.queue, self.high) = (Phase::Tracking, Queue::Empty(acked.sent_at), None);
+        if self.path.delay.high_drains < HIGH_DRAINS {
+            return;
         }
-        let suspicious =
-            self.high.is_some_and(|(since, _)| acked.sent_at.seconds_since(since) > 1.5 * self.clear_rtt + 0.01);
-        let standing = matches!(self.queue, Queue::Standing(_));
-        if self.rivalry.is_none() && standing && self.delay.wants_dip(acked.now, self.clear_rtt, suspicious) {
-            let tail = 2.0 * self.ack_interval + 3.0 * self.packet_time();
-            self.delay.begin_dip(acked.now, self.delay.queue().min(self.target() + 0.002), tail.min(1.0));
-        }
-        in_dip
-    }
-
-    /// Above a new base the link gives its old rate again, and behind a rival's queue it does not.
-    fn explain_high_delay(&mut self, acked: &Acked) {
-        let regained = self.rate_at_low_delay.is_some_and(|before| self.rate > 0.8 * before);
-        if self.delay.has_stepped() && (regained || self.found_alone) {
-            self.delay.accept_base();
+        // If the base delay has risen the link gives its old rate again. If the queue is cross traffic's, it does not.
+        let regained = self.rate_at_low_delay.is_some_and(|before| self.bandwidth.rate > REGAINED_SHARE * before);
+        if self.path.delay.has_stepped() && (regained || self.found_alone) {
+            self.path.delay.accept_base();
         } else {
-            debug!(queue_ms = (self.delay.above_lowest() * 1e3) as u64, "competing with a flow that fills the link");
-            self.rivalry = Some(Rivalry::new(acked, self.peak));
+            debug!(queue_ms = self.path.delay.above_lowest().millis(), "competing with a flow that fills the link");
+            self.phase = Phase::Competing(Competition::new(acked, self.bandwidth.peak));
         }
     }
 
-    fn face_rival(&mut self, acked: &Acked) {
-        let Some(rivalry) = &mut self.rivalry else { return };
-        if let Some(recent) = self.meter.read(acked.rtt.smoothed / 2.0, 0.015, 4.0 * self.packet, Time::ZERO) {
-            self.rate = recent.delivered(0.05).max(MIN_RATE);
+    fn compete(&mut self, acked: &Acked) {
+        let (Phase::Competing(competition), bandwidth) = (&mut self.phase, &mut self.bandwidth) else { return };
+        let (span, bytes) = (READING_RTT_SHARE * Seconds(acked.rtt.smoothed), READING_PACKETS * acked.packet);
+        if let Some(recent) = bandwidth.meter.read(span, SHORTEST_READING.0, bytes, Time::ZERO) {
+            bandwidth.rate = recent.delivered(TOLERATED_LOSS).max(MIN_RATE);
         }
-        if !rivalry.on_ack(acked, &mut self.delay, &self.meter) {
+        if !competition.on_ack(acked, &mut self.path.delay, &bandwidth.meter) {
             debug!("no longer competing");
-            self.delay.distrust_base();
-            self.found_alone = true;
-            (self.rivalry, self.delay.dip, self.high, self.depth) = (None, None, None, None);
-            self.queue = Queue::Empty(acked.sent_at);
+            self.path.delay.distrust_base();
+            bandwidth.queue = Queue::Empty(acked.sent_at);
+            (self.phase, self.found_alone, self.high, self.path.buffer) = (Phase::Tracking, true, None, None);
         }
     }
 }
@@ -272,138 +239,122 @@ impl Controller for Taut {
         if self.anchor.is_some_and(|anchor| anchor.sent_total >= acked.sent_total) {
             return;
         }
-        (self.packet, self.ack_interval) = (acked.packet, acked.ack_interval);
-        if self.rate == 0.0 {
-            (self.rate, self.clear_rtt) = (self.initial_window / acked.rtt.latest.max(0.01), acked.rtt.latest);
+        let elapsed = self.sample(acked);
+        if self.is_competing() {
+            return self.compete(acked);
         }
-        let near = 0.02 + 2.0 * self.packet_time().min(0.1);
-        self.delay.add(acked.sent_at, acked.one_way, near, self.rivalry.is_none());
-        let elapsed = self.anchor.map_or(0.0, |anchor| acked.sent_at.seconds_since(anchor.sent_at));
-        if let (Some(anchor), Queue::Standing(_)) = (self.anchor, self.queue) {
-            // Whatever the delay shows now, the link ran dry if the sender paused for longer than the queue lasted.
-            let lasted = anchor.drains_in(acked.sent_total, self.rate);
-            if elapsed > lasted + self.packet_time() {
-                self.queue = Queue::Standing(acked.sent_at);
+        self.loss.on_acked(acked.now, acked.sent_at, acked.packets, self.path.rtt);
+        if self.path.buffer.take_if(|(at, _)| Seconds::between(*at, acked.now) > BUFFER_MEMORY).is_some() {
+            self.overflows = 0;
+        }
+        match &mut self.phase {
+            // Packets sent in a drain say nothing of the link's rate.
+            Phase::Draining(drain) if acked.sent_at >= drain.began => {
+                if self.path.delay.follow_drain(drain, acked.now, acked.sent_at) {
+                    let drain = *drain;
+                    self.end_drain(&drain, acked);
+                }
+            }
+            Phase::Draining(_) | Phase::Competing(_) => self.track(acked),
+            Phase::Tracking => {
+                self.drain_if_due(acked);
+                self.track(acked);
             }
         }
-        let clear = (acked.rtt.latest - self.delay.above_base(acked.one_way)).max(acked.rtt.min());
-        self.clear_rtt += (clear - self.clear_rtt) / 8.0;
-        self.anchor = Some(Anchor { sent_at: acked.sent_at, sent_total: acked.sent_total, queue: self.delay.queue() });
-        self.meter.add(acked, self.spans().0.max(acked.rtt.smoothed / 2.0));
-        if self.rivalry.is_some() {
-            return self.face_rival(acked);
+        if self.path.delay.above_lowest() < BIG_STEP && self.bandwidth.measured {
+            (self.rate_at_low_delay, self.found_alone) = (Some(self.bandwidth.peak), false);
         }
-        self.loss.on_acked(acked.now, acked.sent_at, acked.packets, self.clear_rtt);
-        if self.depth.is_some_and(|(at, _)| acked.now.seconds_since(at) > DEPTH_SECONDS) {
-            (self.depth, self.overflows) = (None, 0);
-        }
-        if !self.follow_dips(acked) {
-            self.follow_queue(acked);
-            self.follow_rate(acked);
-        }
-        if self.delay.above_lowest() < BIG_STEP && self.measured {
-            (self.rate_at_low_delay, self.found_alone) = (Some(self.peak), false);
-        }
-        self.usual_rate += (self.rate - self.usual_rate) * (elapsed / (0.2 + 2.0 * self.clear_rtt)).min(0.25);
-        self.peak = self.rate.max(self.peak * (1.0 - elapsed.min(0.1) / 30.0));
+        self.bandwidth.remember(elapsed, &self.path);
     }
 
     fn on_loss(&mut self, lost: &Lost, _: &[Sibling]) {
-        if let Some(rivalry) = &mut self.rivalry {
-            return rivalry.cubic.on_loss(lost, &[]);
+        if let Phase::Competing(competition) = &mut self.phase {
+            return competition.cubic.on_loss(lost, &[]);
         }
-        if self.rate == 0.0 || !self.loss.on_lost(lost.now, lost.sent_at, lost.packets) {
-            return;
-        }
-        let (span, least) = self.spans();
-        let Some(recent) = self.meter.read(span, least, 4.0 * self.packet, Time::ZERO) else { return };
-        if recent.idled && recent.sent() < self.rate / 2.0 {
+        let congested = self.anchor.is_some() && self.loss.on_lost(lost.now, lost.sent_at, lost.packets);
+        if !congested || !self.bandwidth.back_off(&self.path, &self.loss) {
             return;
         }
         // The queue overflowed before it reached its target, or there is none: a policer.
-        self.rate = recent.delivered(self.loss.forgiven()).max(0.7 * self.rate.min(recent.sent())).max(MIN_RATE);
-        debug!(kbit = (self.rate / 125.0) as u64, queue_ms = (self.delay.queue() * 1e3) as u64, "slowed for loss");
-        let shallow = self.delay.queue() < 2.0 * self.target();
-        self.overflows = if shallow { (self.overflows + 1).min(4) } else { 0 };
-        // Once may be a burst of the link's own loss, which is no reason to keep a shorter queue.
-        let again =
-            self.slowed_at.replace(lost.now).is_some_and(|at| lost.now.seconds_since(at) < 1.0 + 8.0 * self.clear_rtt);
-        if again || !self.measured {
-            self.depth = Some((lost.now, self.delay.queue()));
+        let (now, queue, rtt) = (lost.now, self.path.delay.queue(), self.path.rtt);
+        debug!(kbit = (self.bandwidth.rate.0 * 8e-3) as u64, queue_ms = queue.millis(), "slowed for loss");
+        let shallow = queue < SHALLOW_TARGETS * self.target();
+        self.overflows = if shallow { (self.overflows + 1).min(MAX_OVERFLOWS) } else { 0 };
+        let again = self.slowed_at.replace(now).is_some_and(|at| Seconds::between(at, now) < REPEATED_LOSS.over(rtt));
+        if again || !self.bandwidth.measured {
+            self.path.buffer = Some((now, queue));
         }
-        self.calm_until =
-            lost.now.plus_seconds(f64::from(self.overflows * self.overflows) * self.clear_rtt.clamp(0.02, 0.2));
-        (self.excess, self.measured) = (0.0, true);
+        let calm = f64::from(self.overflows.pow(2)) * rtt.within((MIN_ROUND, LONGEST_CALM_ROUND));
+        (self.bandwidth.calm_until, self.bandwidth.excess, self.bandwidth.measured) = (calm.after(now), 0.0, true);
     }
 
     fn on_return(&mut self, now: Time, silence: f64, dropped: bool) {
-        if silence < 2.0 * self.clear_rtt + 0.1 || self.rate == 0.0 {
+        let silence = Seconds(silence);
+        if silence < BRIEF_SILENCE.over(self.path.rtt) || self.anchor.is_none() {
             return;
         }
-        debug!(silent_ms = (silence * 1e3) as u64, dropped, "answers again");
+        debug!(silent_ms = silence.millis(), dropped, "answers again");
+        self.jumped_at = Some(now);
         if !dropped {
-            // What it held is arriving now, and will show its rate. A reading across the gap would not.
-            (self.meter, self.jumped_at) = (Meter::default(), Some(now));
+            // What the link held is arriving now, and will show its rate. A reading across the gap would not.
+            self.bandwidth.meter = Meter::default();
             return;
         }
-        // It may come back as a different link, so start low and look again.
-        (self.rate, self.excess, self.measured) = (self.peak.max(self.rate) / 4.0, START_EXCESS, false);
-        (self.meter, self.high, self.depth, self.rivalry, self.delay.dip) = (Meter::default(), None, None, None, None);
-        (self.queue, self.jumped_at, self.overflows) = (Queue::Empty(now), Some(now), 0);
-        if silence > 5.0 {
-            self.delay.forget();
+        self.bandwidth.restart(now);
+        (self.phase, self.high, self.path.buffer, self.overflows) = (Phase::Tracking, None, None, 0);
+        if silence > LONG_OUTAGE {
+            self.path.delay.forget();
         }
     }
 
     fn window(&self) -> u64 {
-        if let Some(rivalry) = &self.rivalry {
-            return rivalry.cubic.window();
+        if let Phase::Competing(competition) = &self.phase {
+            return competition.cubic.window();
         }
-        let window = 1.25 * self.sending_rate() * (self.clear_rtt + self.ack_interval + self.target() + STALL)
-            + 4.0 * self.packet;
-        (if self.measured { window } else { window.max(self.initial_window) }) as u64
+        let unacknowledged = self.path.rtt + self.path.ack_interval + self.target() + ACK_PAUSE;
+        let window = WINDOW_GAIN * self.bandwidth.sending_rate() * unacknowledged + WINDOW_PACKETS * self.path.packet;
+        (if self.bandwidth.measured { window } else { window.max(self.initial_window) }) as u64
     }
 
     fn rate(&self, rtt: &Rtt) -> f64 {
-        if self.rate > 0.0 { self.rate } else { self.initial_window / rtt.smoothed.max(0.01) }
+        match self.anchor {
+            Some(_) => self.bandwidth.rate.0,
+            None => (self.initial_window / Seconds(rtt.smoothed).max(MIN_FIRST_RTT)).0,
+        }
     }
 
     fn pacing_rate(&self, now: Time, rtt: &Rtt) -> f64 {
-        match (&self.rivalry, self.delay.dip.is_some_and(|dip| now < dip.ends)) {
-            (Some(rivalry), true) => rivalry.test_pace().max(MIN_RATE),
-            (Some(rivalry), false) => rivalry.cubic.pacing_rate(now, rtt),
-            (None, true) => self.rate * DIP_PACE,
-            (None, false) => self.rate(rtt) * (1.0 + self.excess) * PACING_HEADROOM,
+        match &self.phase {
+            Phase::Competing(competition) => match competition.test {
+                Some(test) if now < test.ends => competition.test_pace().max(MIN_RATE).0,
+                _ => competition.cubic.pacing_rate(now, rtt),
+            },
+            Phase::Draining(drain) if now < drain.ends => self.rate(rtt) * DRAIN_PACE,
+            Phase::Draining(_) | Phase::Tracking => self.rate(rtt) * (1.0 + self.bandwidth.excess) * PACING_HEADROOM,
         }
     }
 
     fn burst(&self) -> f64 {
-        // A burst is a queue of its own making, and must not pass for a standing one.
-        BURST.min(self.target() / 4.0)
+        BURST.min((BURST_SHARE * self.target()).0)
     }
 
     fn hold_until(&self, sent_total: u64) -> Time {
-        self.anchor.filter(|_| self.rivalry.is_none()).map_or(Time::ZERO, |anchor| {
-            let served = anchor.drains_in(sent_total, self.sending_rate());
-            anchor.sent_at.plus_seconds(served - self.target())
+        self.anchor.filter(|_| !self.is_competing()).map_or(Time::ZERO, |anchor| {
+            (anchor.served_in(sent_total, self.bandwidth.sending_rate()) - self.target()).after(anchor.sent_at)
         })
     }
 
     fn estimate(&self, now: Time, sent_total: u64, rtt: &Rtt) -> Estimate {
-        let queue = match self.rivalry {
-            Some(_) => self.delay.above_lowest(),
-            None => self.predicted_queue(
-                now,
-                sent_total,
-                self.rate(rtt) * (1.0 + self.excess * if self.measured { 0.5 } else { 1.0 }),
-            ),
+        let Bandwidth { rate, excess, measured, .. } = self.bandwidth;
+        let served = (1.0 + excess * if measured { EXCESS_SERVED } else { 1.0 }) * rate;
+        let queue = match self.anchor {
+            _ if self.is_competing() => self.path.delay.above_lowest(),
+            Some(anchor) => {
+                (anchor.served_in(sent_total, served) - Seconds::between(anchor.sent_at, now)).max(Seconds::ZERO)
+            }
+            None => Seconds::ZERO,
         };
-        Estimate {
-            rate: self.rate(rtt),
-            queue,
-            measured: self.measured,
-            steady: self.jumped_at.is_none_or(|at| now.seconds_since(at) > UNSTEADY_SECONDS),
-            competing: self.rivalry.is_some(),
-        }
+        let steady = self.jumped_at.is_none_or(|at| Seconds::between(at, now) > UNSTEADY);
+        Estimate { rate: self.rate(rtt), queue: queue.0, measured, steady, competing: self.is_competing() }
     }
 }

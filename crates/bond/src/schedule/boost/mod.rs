@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 
 use self::assign::Assignment;
 use self::slots::{Claim, Plan};
-use super::{FlowView, LinkSet, LinkView, Pick, Scene, Scheduler};
+use super::{FlowView, LinkSet, LinkView, Pick, Scheduler, SessionView};
 use crate::{FlowId, LinkId, Time};
 
 /// Seconds between two balancings (the paper's gamma), and without data before a flow loses its link.
@@ -37,11 +37,11 @@ pub(super) struct Boost {
 }
 
 impl Boost {
-    fn replan(&mut self, scene: &dyn Scene) {
-        let now = scene.now();
+    fn replan(&mut self, session: &dyn SessionView) {
+        let now = session.now();
         let mut claims = Vec::new();
         for (&id, active) in self.active.iter_mut().filter(|(_, active)| active.idle_since.is_none()) {
-            let Some(flow) = scene.flow(id) else { continue };
+            let Some(flow) = session.flow(id) else { continue };
             if std::mem::replace(&mut active.assignment.allowed, flow.allowed) != flow.allowed {
                 self.balanced_at = None;
             }
@@ -51,13 +51,13 @@ impl Boost {
         if self.balance_due(now) {
             self.active.retain(|_, flow| flow.idle_since.is_none_or(|since| now.seconds_since(since) <= IDLE_AFTER));
             let single = self.active.values_mut().filter(|flow| !flow.replicated);
-            assign::balance(scene.links(), single.map(|flow| &mut flow.assignment));
+            assign::balance(session.links(), single.map(|flow| &mut flow.assignment));
             self.balanced_at = Some(now);
         }
         for claim in &mut claims {
             claim.assigned = self.active.get(&claim.flow.id).and_then(|flow| flow.assignment.link);
         }
-        self.plan = Plan::new(scene.links(), claims);
+        self.plan = Plan::new(session.links(), claims);
     }
 
     fn balance_due(&self, now: Time) -> bool {
@@ -65,9 +65,9 @@ impl Boost {
     }
 
     /// `None` also if the plan has been overtaken by events.
-    fn planned(&self, scene: &dyn Scene, link: LinkId) -> Option<Pick> {
+    fn planned(&self, session: &dyn SessionView, link: LinkId) -> Option<Pick> {
         let (id, sooner) = self.plan.next(link)?;
-        let flow = scene.flow(id).filter(|flow| flow.allowed.contains(link))?;
+        let flow = session.flow(id).filter(|flow| flow.allowed.contains(link))?;
         // Lost data heads the flow's queue. Every link carries a replicated flow, so there the order is the queue's.
         let sooner = if flow.policy.replicate { 0 } else { sooner };
         let (resend, skip) = (flow.lost > sooner || flow.fresh == 0, sooner.saturating_sub(flow.lost));
@@ -77,7 +77,7 @@ impl Boost {
 }
 
 impl Scheduler for Boost {
-    fn on_ready(&mut self, _: &dyn Scene, flow: &FlowView) {
+    fn on_ready(&mut self, _: &dyn SessionView, flow: &FlowView) {
         let active = self.active.entry(flow.id).or_insert_with(|| {
             self.balanced_at = None;
             Active { assignment: Assignment::default(), replicated: false, idle_since: None }
@@ -86,21 +86,21 @@ impl Scheduler for Boost {
         self.plan = Plan::default();
     }
 
-    fn pick(&mut self, scene: &dyn Scene, link: &LinkView) -> Option<Pick> {
+    fn pick(&mut self, session: &dyn SessionView, link: &LinkView) -> Option<Pick> {
         self.picked_for = Some(link.id);
-        self.planned(scene, link.id).filter(|_| !self.balance_due(scene.now())).or_else(|| {
-            self.replan(scene);
-            self.planned(scene, link.id)
+        self.planned(session, link.id).filter(|_| !self.balance_due(session.now())).or_else(|| {
+            self.replan(session);
+            self.planned(session, link.id)
         })
     }
 
-    fn on_sent(&mut self, scene: &dyn Scene, flow: FlowId, bytes: usize, drained: bool) {
+    fn on_sent(&mut self, session: &dyn SessionView, flow: FlowId, bytes: usize, drained: bool) {
         if let Some(link) = self.picked_for.filter(|_| bytes > 0) {
             self.plan.use_slot(link);
             *self.sent.entry(flow).or_default() += bytes as u64;
         }
         if let Some(active) = self.active.get_mut(&flow).filter(|_| drained) {
-            active.idle_since = Some(scene.now());
+            active.idle_since = Some(session.now());
         }
     }
 

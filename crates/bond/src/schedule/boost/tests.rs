@@ -5,7 +5,7 @@ use crate::{Policy, Priority};
 const RTT: f64 = 0.125;
 
 struct Bench {
-    scene: Fixture,
+    session: Fixture,
     boost: Boost,
 }
 
@@ -14,47 +14,47 @@ type Packet = (u64, u64);
 
 impl Bench {
     fn new(links: &[LinkView], flows: &[FlowView]) -> Bench {
-        let mut bench = Bench { scene: Fixture::new(links, &[]), boost: Boost::default() };
+        let mut bench = Bench { session: Fixture::new(links, &[]), boost: Boost::default() };
         flows.iter().for_each(|&flow| bench.offer(flow));
         bench
     }
 
     fn offer(&mut self, flow: FlowView) {
-        self.scene.flows.retain(|known| known.id != flow.id);
-        self.scene.flows.push(flow);
-        self.boost.on_ready(&self.scene, &flow);
+        self.session.flows.retain(|known| known.id != flow.id);
+        self.session.flows.push(flow);
+        self.boost.on_ready(&self.session, &flow);
     }
 
     /// Lets the links send all they can, in the order given, and returns what each sent. It is all acknowledged.
     fn round(&mut self, order: &[usize]) -> Vec<Vec<Packet>> {
-        let links = self.scene.links.clone();
+        let links = self.session.links.clone();
         let mut sent = vec![Vec::new(); links.len()];
         let mut unsent: BTreeMap<_, Vec<_>> =
-            self.scene.flows.iter().map(|flow| (flow.id, (1..=flow.fresh / MTU).collect())).collect();
+            self.session.flows.iter().map(|flow| (flow.id, (1..=flow.fresh / MTU).collect())).collect();
         for &at in order {
-            while self.scene.links[at].open
-                && let Some(pick) = self.boost.pick(&self.scene, &self.scene.links[at])
+            while self.session.links[at].open
+                && let Some(pick) = self.boost.pick(&self.session, &self.session.links[at])
             {
                 sent[at].push((pick.flow.0, unsent.get_mut(&pick.flow).unwrap().remove((pick.skip / MTU) as usize)));
-                let link = &mut self.scene.links[at];
+                let link = &mut self.session.links[at];
                 link.in_flight += MTU;
                 link.open = link.in_flight < link.window;
-                let flow = self.scene.flows.iter_mut().find(|flow| flow.id == pick.flow).unwrap();
+                let flow = self.session.flows.iter_mut().find(|flow| flow.id == pick.flow).unwrap();
                 (flow.fresh, flow.last_link) = (flow.fresh - MTU, Some(link.id));
                 let drained = flow.fresh == 0;
-                self.boost.on_sent(&self.scene, pick.flow, MTU as usize, drained);
+                self.boost.on_sent(&self.session, pick.flow, MTU as usize, drained);
             }
         }
-        self.scene.links = links;
+        self.session.links = links;
         sent
     }
 
     fn wait(&mut self, seconds: f64) {
-        self.scene.now = self.scene.now.plus_seconds(seconds);
+        self.session.now = self.session.now.plus_seconds(seconds);
     }
 
     fn links_of_flows(&mut self) -> Vec<u8> {
-        self.boost.replan(&self.scene);
+        self.boost.replan(&self.session);
         self.boost.active.values().map(|flow| flow.assignment.link.unwrap().0).collect()
     }
 }
@@ -73,7 +73,7 @@ fn flows_are_assigned_by_window_over_round_trip_and_moved_only_as_needed() {
     let flows: Vec<_> = (1..=8).map(|id| flow(id, 1)).collect();
     let mut bench = Bench::new(&[link(0, 10, RTT), link(1, 60, 2.0 * RTT)], &flows);
     assert_eq!(bench.links_of_flows(), [0, 0, 1, 1, 1, 1, 1, 1]);
-    bench.scene.links[0] = link(0, 30, RTT);
+    bench.session.links[0] = link(0, 30, RTT);
     bench.wait(0.09);
     assert_eq!(bench.links_of_flows(), [0, 0, 1, 1, 1, 1, 1, 1]);
     bench.wait(0.02);
@@ -126,6 +126,6 @@ fn a_replicated_flow_cycles_through_the_links() {
 fn a_flow_whose_link_is_withdrawn_moves_at_once() {
     let mut bench = Bench::new(&[link(0, 9, RTT), link(1, 2, RTT)], &[flow(1, 1)]);
     assert_eq!(bench.links_of_flows(), [0]);
-    bench.scene.flows[0].allowed = LinkSet(2);
+    bench.session.flows[0].allowed = LinkSet(2);
     assert_eq!(bench.round(&[0, 1]), [vec![], vec![(1, 1)]]);
 }

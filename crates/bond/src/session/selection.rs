@@ -4,7 +4,7 @@ use std::iter::successors;
 
 use super::FlowTable;
 use crate::link::Link;
-use crate::schedule::{FlowView, LinkSet, LinkView, Scene};
+use crate::schedule::{FlowView, LinkSet, LinkView, SessionView};
 use crate::{FlowId, Limits, LinkId, LinkState, Mode, Options, Policy, Tier, Time};
 
 /// The next rank of links is called in when those in use have been full for this many seconds, and two round trips.
@@ -60,7 +60,7 @@ struct Member {
 }
 
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct Selection {
     members: Vec<Member>,
     /// When the session began.
     pub began: Time,
@@ -78,7 +78,7 @@ pub(super) struct Roster {
     pub window: f64,
 }
 
-impl Roster {
+impl Selection {
     pub fn refresh(&mut self, now: Time, links: &mut [Link], options: &Options, limits: &Limits) {
         self.members.clear();
         let young = now.seconds_since(self.began) < JOINING_SECONDS;
@@ -120,9 +120,9 @@ impl Roster {
     fn size_buffers(&mut self, links: &[Link], limits: &Limits) {
         let in_use = || self.views.iter().filter(|view| self.in_use.contains(view.id));
         self.rate = in_use().map(|view| links[usize::from(view.id.0)].rate()).sum();
-        let hoped: f64 = self.views.iter().map(|view| view.rate).sum();
+        let total_rate: f64 = self.views.iter().map(|view| view.rate).sum();
         (self.head_start, self.window) = (0.0, 0.0);
-        for view in self.views.iter().filter(|view| view.rate >= NEGLIGIBLE * hoped) {
+        for view in self.views.iter().filter(|view| view.rate >= NEGLIGIBLE * total_rate) {
             let link = &links[usize::from(view.id.0)];
             let delay = view.arrival - (view.queue - 0.05).max(0.0);
             let head_start: f64 = self.views.iter().map(|other| other.rate * (delay - other.delay).max(0.0)).sum();
@@ -133,7 +133,7 @@ impl Roster {
                 2.0
             };
             let rtt = view.rtt.min(2.0 * view.delay + 0.25) + link.ack_policy().delay + 0.005;
-            self.window = self.window.max(trips * hoped * (rtt + view.packet_time));
+            self.window = self.window.max(trips * total_rate * (rtt + view.packet_time));
             if 4.0 * head_start < limits.memory as f64 / 1.5 {
                 self.head_start = self.head_start.max(head_start);
             }
@@ -223,19 +223,19 @@ impl Roster {
 }
 
 /// What a scheduler is shown.
-pub(super) struct Stage<'a> {
+pub(super) struct Snapshot<'a> {
     pub now: Time,
-    pub roster: &'a Roster,
+    pub selection: &'a Selection,
     pub flows: &'a FlowTable,
 }
 
-impl Scene for Stage<'_> {
+impl SessionView for Snapshot<'_> {
     fn now(&self) -> Time {
         self.now
     }
 
     fn links(&self) -> &[LinkView] {
-        &self.roster.views
+        &self.selection.views
     }
 
     fn flow(&self, id: FlowId) -> Option<FlowView> {
@@ -247,16 +247,16 @@ impl Scene for Stage<'_> {
             policy: flow.policy,
             fresh,
             lost,
-            allowed: self.roster.allowed(flow.policy.links),
+            allowed: self.selection.allowed(flow.policy.links),
             last_link: flow.last_link,
         })
     }
 
     fn rate(&self) -> f64 {
-        self.roster.rate
+        self.selection.rate
     }
 
     fn thrifty(&self) -> bool {
-        self.roster.thrifty
+        self.selection.thrifty
     }
 }

@@ -1,11 +1,15 @@
 //! Where secrets come from, and how they leave memory.
 
+mod snow;
+
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 use rand::TryRngCore;
 use rand::rngs::OsRng;
 use zeroize::Zeroize;
+
+pub(crate) use self::snow::{cipher, curve};
 
 /// More stack than a handshake uses, even in a build that is not optimised.
 const HANDSHAKE_STACK: usize = 64 << 10;
