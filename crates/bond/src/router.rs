@@ -5,12 +5,12 @@ use rand_chacha::ChaCha20Rng;
 
 use crate::handshake::{Initiator, Outcome};
 use crate::settings::Role;
-use crate::time::earliest;
 use crate::wire::Header;
 use crate::{
     DropCounters, Dropped, Entropy, Event, LinkId, LinkSettings, MAX_LINKS, Options, RouterConfig, Session,
     SessionStats, Time, TooManyLinks, Transmit,
 };
+use model::time::earliest;
 
 pub struct Router {
     session: Session,

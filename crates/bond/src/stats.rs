@@ -2,22 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Dropped, FlowId, FlowKind, LinkId, LinkSettings, Options, Path, Policy};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LinkState {
-    /// Has never answered.
-    Joining,
-    Healthy,
-    /// An answer is overdue; its data has been resent elsewhere.
-    Suspect,
-    /// Loses so much that it carries data only when no healthy link is left.
-    Lossy,
-    /// Has been silent for many round trips, and is being probed.
-    Failed,
-    /// Not enabled, or removed.
-    Off,
-}
+use crate::{Dropped, FlowId, FlowKind, LinkId, LinkSettings, LinkState, Options, Path, Policy};
 
 #[derive(Clone, Debug)]
 pub struct LinkStats {

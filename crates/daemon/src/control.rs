@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use model::status::Status;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::geteuid;
 use serde::de::DeserializeOwned;
@@ -23,7 +24,6 @@ use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use crate::instance::real_path;
-use crate::status::Status;
 use crate::{Error, descriptors};
 
 const SOCKET: &str = "control.sock";

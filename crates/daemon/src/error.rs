@@ -6,13 +6,11 @@ use std::path::PathBuf;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Config(#[from] crate::config::Error),
+    Config(#[from] config::Error),
     #[error(transparent)]
     Host(#[from] host::Error),
     #[error(transparent)]
-    Engine(#[from] crate::engine::Error),
-    #[error(transparent)]
-    Mptcp(#[from] mptcp::Error),
+    Engine(#[from] model::engine::Error),
     #[error("cannot use the state folder {folder}: {error}; run as its owner, or give another --state-dir")]
     StateFolder { folder: PathBuf, error: io::Error },
     #[error(

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use config::Config;
+use model::status::Status;
+use model::{EngineKind, WithoutHub};
 use nix::unistd::geteuid;
 
-use crate::config::{Config, EngineKind, WithoutHub};
 use crate::control::{self, Answer, Client, Request};
 use crate::state::StateFolder;
-use crate::status::Status;
 use crate::{Error, supervisor, system};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);

@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::status::{Code, Warning};
+use model::status::{Code, Warning};
 
 /// About a megabyte, and many minutes of a troubled router's log.
 const MOST_LINES: usize = 4096;
@@ -83,7 +83,7 @@ mod tests {
         let (reader, writer) = io::pipe().unwrap();
         let mut log = Log::start(writer).unwrap();
         (0..LINES).for_each(|_| log.write_all(format!("{:999}\n", "line").as_bytes()).unwrap());
-        assert_eq!(warning().unwrap().code, "log-dropped");
+        assert_eq!(warning().unwrap().code, Code::LogDropped);
         drop(log);
         let stands_for = |line: String| line.split(' ').next().unwrap().parse().unwrap_or(1);
         assert_eq!(io::BufReader::new(reader).lines().map(|line| stands_for(line.unwrap())).sum::<usize>(), LINES);

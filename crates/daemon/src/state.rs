@@ -7,11 +7,12 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use config::atomic;
+use model::status::{Code, Warning};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::status::{Code, Warning};
-use crate::{Error, atomic};
+use crate::Error;
 
 const VERSION: u32 = 1;
 const LOCK: &str = "lock";
@@ -169,7 +170,7 @@ fn decode<T: DeserializeOwned>(contents: &[u8]) -> Result<T, String> {
 mod tests {
     use super::*;
 
-    fn codes(folder: &StateFolder) -> Vec<String> {
+    fn codes(folder: &StateFolder) -> Vec<Code> {
         folder.warnings().map(|warning| warning.code).collect()
     }
 
@@ -188,7 +189,7 @@ mod tests {
         fs::write(dir.path().join("n.json"), r#"{"version": 2, "state": 7}"#).unwrap();
         let mut folder = StateFolder::lock(dir.path()).unwrap();
         assert_eq!(folder.load::<u32>("n.json"), 0);
-        assert_eq!(codes(&folder), ["state-damaged"]);
+        assert_eq!(codes(&folder), [Code::StateDamaged]);
         assert!(dir.path().join("n.json.damaged").exists());
     }
 
@@ -210,7 +211,7 @@ mod tests {
         let mut folder = StateFolder::lock(dir.path()).unwrap();
         fs::create_dir(dir.path().join("n.json")).unwrap();
         folder.save("n.json", &7);
-        assert_eq!(codes(&folder), ["state-not-saved"]);
+        assert_eq!(codes(&folder), [Code::StateNotSaved]);
         fs::remove_dir(dir.path().join("n.json")).unwrap();
         folder.retry();
         assert_eq!((folder.load::<u32>("n.json"), codes(&folder)), (7, vec![]));

@@ -1,10 +1,9 @@
 //! Where a router's config and the machine's interfaces disagree.
 
+use config::RouterConfig;
 use host::snapshot::Interface;
 use ipnet::IpNet;
-
-use crate::config::RouterConfig;
-use crate::status::{Code, Warning};
+use model::status::{Code, Warning};
 
 /// What is wrong on this machine now, given the interfaces that are links.
 pub(crate) fn examine(config: &RouterConfig, links: &[host::Link]) -> Vec<Warning> {
@@ -26,7 +25,7 @@ fn missing(config: &RouterConfig, interfaces: &[Interface]) -> Vec<Warning> {
     let mut reported = std::collections::HashSet::new();
     let absent =
         named.filter(|(name, _)| !interfaces.iter().any(|one| name.matches(&one.name)) && reported.insert(&name.0));
-    let warn = |(name, place): (&crate::config::Interface, &str)| {
+    let warn = |(name, place): (&model::Interface, &str)| {
         Code::InterfaceMissing.about(&name.0, format!("there is no interface {}, which {place} names", name.0))
     };
     absent.map(warn).collect()

@@ -9,10 +9,12 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use daemon::config::{self, Config, Endpoint, EngineKind, Interface, Name, Period};
+use config::{self, Config};
 use daemon::log::Log;
-use daemon::status::Code;
 use daemon::{Error, Instance};
+use model::status::Code;
+use model::units::Period;
+use model::{Endpoint, EngineKind, Interface, Name};
 use tracing::level_filters::LevelFilter;
 
 use crate::output::print;
@@ -252,8 +254,8 @@ fn up(instance: &Instance, level: LevelFilter) -> anyhow::Result<ExitCode> {
 
 fn direct(instance: &Instance, on: bool, limit: Option<Period>) -> anyhow::Result<()> {
     instance.direct(on, limit.map(|Period(time)| time))?;
-    let codes = [Code::DirectOn, Code::DirectOff].map(Code::name);
-    match instance.status()?.warnings.iter().find(|warning| codes.contains(&warning.code.as_str())) {
+    let codes = [Code::DirectOn, Code::DirectOff];
+    match instance.status()?.warnings.iter().find(|warning| codes.contains(&warning.code)) {
         Some(warning) => eprintln!("Now {}. {}", warning.message, warning.remedy),
         None => eprintln!("Now the config's `without_hub` decides."),
     }

@@ -6,6 +6,7 @@ mod daemon;
 #[cfg(feature = "lab")]
 mod lab;
 mod manual;
+#[cfg(feature = "mptcp")]
 mod mptcp;
 mod output;
 
@@ -22,6 +23,7 @@ enum Command {
     #[cfg(feature = "lab")]
     #[command(flatten)]
     Lab(lab::Command),
+    #[cfg(feature = "mptcp")]
     #[command(flatten)]
     Mptcp(mptcp::Command),
     #[cfg(feature = "capture")]
@@ -36,6 +38,7 @@ fn main() -> ExitCode {
         Command::Daemon(command) => daemon::run(command),
         #[cfg(feature = "lab")]
         Command::Lab(command) => lab::run(command),
+        #[cfg(feature = "mptcp")]
         Command::Mptcp(command) => mptcp::run(command),
         #[cfg(feature = "capture")]
         Command::Capture(command) => capture::run(command),

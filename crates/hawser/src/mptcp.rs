@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use std::process::{self, ExitCode};
 
 use anyhow::{Context, bail};
-use daemon::config::{Period, Rate, Size};
-use mptcp::probe::{Finding, Verdict};
-use mptcp::setup::{self, Options};
-use mptcp::status::Status;
+use engine_mptcp::probe::{Finding, Verdict};
+use engine_mptcp::setup::{self, Options};
+use engine_mptcp::status::Status;
+use model::units::{Period, Rate, Size};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -108,16 +108,16 @@ pub fn run(Command::Mptcp(verb): Command) -> anyhow::Result<ExitCode> {
             writeln!(out, "{}", if undone { "The host is as it was." } else { "Nothing is set up." })?;
         }
         Verb::Run { program } => {
-            mptcp::kernel::check_enabled()?;
+            engine_mptcp::kernel::check_enabled()?;
             let error = process::Command::new("mptcpize").arg("run").args(program).exec();
             bail!("cannot run mptcpize: {error}; install it (on Debian: apt-get install mptcpize)");
         }
-        Verb::Status { json: true } => writeln!(out, "{:#}", serde_json::json!(mptcp::status::read()?))?,
-        Verb::Status { json: false } => print_status(&mptcp::status::read()?, out)?,
+        Verb::Status { json: true } => writeln!(out, "{:#}", serde_json::json!(engine_mptcp::status::read()?))?,
+        Verb::Status { json: false } => print_status(&engine_mptcp::status::read()?, out)?,
         Verb::Probe { server, reference, json, links } => {
             let reference = reference.as_deref().map(resolve).transpose()?.unwrap_or_default();
             let links = setup::links(links.interfaces, links.exclude)?;
-            let findings = mptcp::probe::probe(&links, &resolve(&server)?, &reference)?;
+            let findings = engine_mptcp::probe::probe(&links, &resolve(&server)?, &reference)?;
             if json {
                 writeln!(out, "{:#}", serde_json::json!({ "version": 1, "server": server, "links": findings }))?;
             } else {

@@ -19,19 +19,6 @@ pub trait EventLoop {
     fn report_failure(&self, why: String);
 }
 
-/// Totals since the start.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    pub flows_opened: u64,
-    pub flows_blocked_by_rule: u64,
-    pub flows_refused_by_guard: u64,
-    pub flows_refused_by_limit: u64,
-    /// UDP datagrams and pings for which there was no room or no socket.
-    pub datagrams_dropped: u64,
-    /// Packets for the links that the kernel refused to send.
-    pub sends_failed: u64,
-}
-
 pub struct Remote<C> {
     commands: Sender<Option<C>>,
     wake: Box<dyn Fn() -> io::Result<()> + Send + Sync>,

@@ -2,8 +2,10 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use model::Destination;
+
+use crate::http;
 use crate::socks::{self, Command, Status, Unparsed};
-use crate::{Destination, http};
 
 /// The most that a client may send before it has said where it wants to go.
 pub const MAX_REQUEST: usize = 32 << 10;

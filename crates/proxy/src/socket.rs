@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, U
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+pub use model::canonical;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{
@@ -24,11 +25,18 @@ const BACKLOG: i32 = 4096;
 /// Descriptors that the kernel makes room for at the start, at 8 bytes each.
 const DESCRIPTORS_AHEAD: u64 = 32_768;
 
-/// An IPv4 address as itself, even if a dual-stack socket reported it.
-pub fn canonical(address: SocketAddr) -> SocketAddr {
-    match address.ip().to_canonical() {
-        IpAddr::V4(ip) => SocketAddr::new(ip.into(), address.port()),
-        IpAddr::V6(_) => address,
+/// The length of the next datagram on a blocking socket, or `None` at the deadline.
+pub fn receive_by(socket: &UdpSocket, buffer: &mut [u8], deadline: std::time::Instant) -> io::Result<Option<usize>> {
+    loop {
+        let left = deadline.saturating_duration_since(std::time::Instant::now());
+        if left.is_zero() {
+            return Ok(None);
+        }
+        socket.set_read_timeout(Some(left))?;
+        match socket.recv(buffer) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+            outcome => return outcome.map(Some),
+        }
     }
 }
 

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 
 use hawser_proxy::negotiate::{Negotiation, Step};
 use hawser_proxy::packet::{self, Packet, Reader, Unreachable};
-use hawser_proxy::{Destination, socks};
+use hawser_proxy::socks;
+use model::Destination;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 

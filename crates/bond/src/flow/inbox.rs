@@ -6,8 +6,8 @@ use super::chunks::Pool;
 use super::held;
 use crate::Time;
 use crate::ranges::RangeSet;
-use crate::time::earliest;
 use crate::wire::DatagramHead;
+use model::time::earliest;
 
 /// How long a datagram of a spread flow waits for those before it, in seconds.
 pub(crate) const HOLD: f64 = 0.045;

@@ -35,13 +35,6 @@ pub(crate) enum Answer {
     Refuse(RangeInclusive<u8>),
 }
 
-impl Limits {
-    /// In whole units of the wire, so that both ends count alike.
-    pub(super) fn lower(self, other: Limits) -> Limits {
-        Limits { flows: self.flows.min(other.flows), memory: self.memory.min(other.memory) >> 10 << 10 }
-    }
-}
-
 fn write_limits(writer: &mut Writer, limits: &Limits) {
     writer.varint(limits.flows.into());
     writer.varint(limits.memory >> 10);

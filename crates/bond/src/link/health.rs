@@ -2,8 +2,8 @@
 
 use super::{Fate, Link, mtu};
 use crate::settings::Role;
-use crate::time::earliest;
 use crate::{Carrier, LinkState, Time};
+use model::time::earliest;
 
 /// Shares of packets lost at which a link is demoted, and readmitted.
 const DEMOTE_AT: f64 = 0.3;

@@ -24,11 +24,11 @@ use self::sent::SentLog;
 use crate::congestion::{self, Controller};
 use crate::rtt::Rtt;
 use crate::settings::Role;
-use crate::time::span;
 use crate::wire::LinkUpdate;
 use crate::{
     Carrier, LinkCounters, LinkId, LinkSettings, LinkState, LinkStats, MAX_PACKET, MIN_PACKET, Options, Time, UpDown,
 };
+use model::time::span;
 
 /// The most packets that the kernel segments from one send.
 pub(crate) const MAX_BURST: u64 = 64;

@@ -2,8 +2,8 @@
 
 use crate::Time;
 use crate::ranges::RangeSet;
-use crate::time::earliest;
 use crate::wire::{Ack, Writer};
+use model::time::earliest;
 
 const MAX_RANGES: usize = 256;
 /// Each packet is named in this many acknowledgements, in case some are lost.

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use super::{Carried, Link, SentPacket, probes_mtu};
 use crate::congestion::{Acked, Lost, Sibling};
-use crate::time::earliest;
 use crate::wire::Ack;
 use crate::{Carrier, FlowId, Time};
+use model::time::earliest;
 
 /// A sparse flow's packet is resent when its acknowledgement is this many seconds late.
 const URGENT_SLACK: f64 = 0.012;

@@ -5,8 +5,8 @@ use super::packet::Load;
 use super::selection::Snapshot;
 use crate::link::{Carried, Link};
 use crate::schedule::LinkView;
-use crate::time::earliest;
 use crate::{LinkId, LinkState, Tier, Time, Transmit};
+use model::time::earliest;
 
 /// Data in flight is repeated on an idle link only if that gains at least this many seconds.
 const RESCUE_GAIN: f64 = 0.02;

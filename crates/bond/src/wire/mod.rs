@@ -1,8 +1,10 @@
 //! Bytes on the wire: integers, packet headers and frames.
 
+pub mod address;
 mod control;
 mod frame;
 mod header;
+pub mod refusal;
 
 pub(crate) use control::{Control, LinkUpdate};
 pub(crate) use frame::{Ack, DatagramHead, Frame, StreamHead};

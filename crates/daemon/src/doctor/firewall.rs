@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
+use model::Interface;
 use serde_json::Value;
 
 use super::{Report, Verdict};
-use crate::config::Interface;
 
 pub(super) enum Needs<'a> {
     /// With its LAN.

@@ -5,12 +5,13 @@ mod firewall;
 use std::path::Path;
 use std::{fmt, fs};
 
+use config::{Config, HubConfig, RouterConfig};
+use model::EngineKind;
+use model::status::{Code, LinkState, Reason, Status};
 use nix::unistd::{AccessFlags, access};
 use proxy::{outbound, socket};
 use serde::Serialize;
 
-use crate::config::{Config, EngineKind, HubConfig, RouterConfig};
-use crate::status::{Code, LinkState, Reason, Status};
 use crate::supervisor::{Reach, try_links};
 use crate::{Instance, system, wiring};
 
@@ -70,8 +71,8 @@ pub fn examine(instance: &Instance) -> Report {
     report.ok("config", format!("{} describes {}", instance.config.display(), config.summary()));
     let status = instance.status().ok();
     // The `lan` check finds these itself, in the file as it is now.
-    let of_wiring = [Code::InterfaceMissing, Code::SubnetClash].map(Code::name);
-    for warning in status.iter().flat_map(|status| &status.warnings).filter(|one| !of_wiring.contains(&&*one.code)) {
+    let of_wiring = [Code::InterfaceMissing, Code::SubnetClash];
+    for warning in status.iter().flat_map(|status| &status.warnings).filter(|one| !of_wiring.contains(&one.code)) {
         report.found(Verdict::Warning, "daemon", format!("{}: {}", warning.code, warning.message), &warning.remedy);
     }
     match &config {
@@ -129,7 +130,7 @@ impl Report {
         let patterns: Vec<_> =
             config.links.iter().filter_map(|link| Some(link.interface.as_ref()?.0.clone())).collect();
         for warning in wiring::examine(config, &host::list_links(&patterns).unwrap_or_default()) {
-            let remedy = match warning.code == Code::InterfaceMissing.name() {
+            let remedy = match warning.code == Code::InterfaceMissing {
                 true => format!("Bring it up, or name one of: {}.", names().collect::<Vec<_>>().join(", ")),
                 false => warning.remedy,
             };

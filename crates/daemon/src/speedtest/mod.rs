@@ -6,11 +6,12 @@ mod transfer;
 use std::fmt;
 use std::time::Duration;
 
+use model::status::{Link, LinkState, Reason, State, table};
+use model::units::Rate;
+use model::{EngineKind, Role};
 use serde::Serialize;
 
-use crate::config::{EngineKind, Rate, Role};
 use crate::control::{Answer, Request};
-use crate::status::{Link, LinkState, Reason, State, table};
 use crate::{Error, Instance};
 
 /// The port of test flows, by which the router's rules know them. Nothing real has used it for decades.

@@ -4,16 +4,17 @@ use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
+use web::serve;
+
 use super::{CHUNK, DOWNLOAD, ECHO, LONGEST, UPLOAD};
 use crate::error::{Error, cannot};
-use crate::serve;
 
 const MOST_CLIENTS: usize = 32;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 pub(crate) fn start() -> Result<SocketAddr, Error> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(cannot("listen for speed tests"))?;
-    serve::each_connection("speedtest", listener, MOST_CLIENTS, converse)
+    serve::each_connection("speedtest", listener, MOST_CLIENTS, converse).map_err(cannot("serve speed tests"))
 }
 
 /// The first byte names the service. An upload is answered with reports: microseconds and bytes so far, 64 bits each.

@@ -5,10 +5,10 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use model::engine::SPEEDTEST_HOST;
 use socket2::SockRef;
 
 use super::{CHUNK, DOWNLOAD, ECHO, Loaded, Measurement, PORT, UPLOAD};
-use crate::engine::SPEEDTEST_HOST;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const PING_EVERY: Duration = Duration::from_millis(100);

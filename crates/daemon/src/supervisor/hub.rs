@@ -3,20 +3,20 @@
 use std::net::SocketAddr;
 use std::sync::mpsc::Sender;
 
+use config::{self, Config, HubConfig};
+use model::engine::{Engine, HubSettings, Notice, RouterGrant, Snapshot};
+use model::status::{self, State, Status, Traffic};
 use tracing::info;
 
-use super::data_path::{self, DataPath};
-use super::{Ending, Event, Role, needs_restart, notifier, restart_for};
+use super::{Ending, Event, Role, engines, needs_restart, notifier, restart_for};
 use crate::Error;
-use crate::config::{self, Config, HubConfig};
-use crate::engine::{HubSettings, Notice, RouterGrant, Snapshot};
+use crate::report::{History, describe};
 use crate::state::StateFolder;
-use crate::status::{self, History, State, Status, Traffic, describe};
 
 pub(super) struct Hub {
     config: HubConfig,
     speedtest: SocketAddr,
-    engine: Box<dyn DataPath<HubSettings>>,
+    engine: Box<dyn Engine<HubSettings>>,
 }
 
 fn settings(config: &HubConfig, speedtest: SocketAddr) -> HubSettings {
@@ -25,15 +25,15 @@ fn settings(config: &HubConfig, speedtest: SocketAddr) -> HubSettings {
         key: router.public_key,
         ports: router.forwards.clone(),
     });
-    let guard = proxy::Guard::new(config.allow.clone(), config.deny.clone());
-    HubSettings { routers: grants.collect(), guard, speedtest: Some(speedtest), limits: config.limits }
+    let (allow, deny) = (config.allow.clone(), config.deny.clone());
+    HubSettings { routers: grants.collect(), allow, deny, speedtest: Some(speedtest), limits: config.limits }
 }
 
 impl Hub {
     pub fn start(config: HubConfig, events: &Sender<Event>, state: &StateFolder) -> Result<Self, Error> {
         let speedtest = crate::speedtest::server::start()?;
-        let engine = data_path::start_hub(&config, state.path(), settings(&config, speedtest), notifier(events))?;
-        let carriers = if config.engine == config::EngineKind::Bond { "UDP and TCP" } else { "UDP" };
+        let engine = engines::start_hub(&config, state.path(), settings(&config, speedtest), notifier(events))?;
+        let carriers = if config.engine == model::EngineKind::Bond { "UDP and TCP" } else { "UDP" };
         info!("listening on {}, over {carriers}", config.listen);
         Ok(Self { config, speedtest, engine })
     }
@@ -56,15 +56,15 @@ impl Role for Hub {
     }
 
     fn snapshot(&self, busiest: usize) -> Result<Snapshot, Error> {
-        self.engine.snapshot(busiest)
+        Ok(self.engine.snapshot(busiest)?)
     }
 
     fn describe(&self, snapshot: &Snapshot, history: &History, status: &mut Status) {
         let sessions: std::collections::HashMap<_, _> = snapshot.sessions.iter().map(|one| (&one.name, one)).collect();
         let routers = self.config.routers.iter().map(|router| {
             let session = sessions.get(&router.name);
-            let bond = session.map(|session| describe::bond(config::Role::Hub, session, history, snapshot.busy));
-            let connected = session.is_some_and(|session| session.stats.reachable);
+            let bond = session.map(|session| describe::bond(model::Role::Hub, session, history, snapshot.busy));
+            let connected = session.is_some_and(|session| session.reachable);
             status::Router { name: router.name.clone(), connected, bond: bond.unwrap_or_default() }
         });
         status.routers = routers.collect();
@@ -75,7 +75,7 @@ impl Role for Hub {
         let mut busiest: Vec<_> = bonds().flat_map(|bond| &bond.flows.busiest).collect();
         busiest.sort_by_key(|flow| std::cmp::Reverse(flow.rate_bps));
         status.bond.flows.busiest = busiest.into_iter().take(describe::BUSIEST).cloned().collect();
-        (status.role, status.engine, status.state) = (config::Role::Hub, self.config.engine, State::Serving);
+        (status.role, status.engine, status.state) = (model::Role::Hub, self.config.engine, State::Serving);
         status.listen = Some(self.config.listen);
     }
 

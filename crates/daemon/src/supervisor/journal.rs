@@ -3,21 +3,20 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use model::status::{Code, Link, LinkState, Reason, Status, Warning};
 use tracing::{info, warn};
-
-use crate::status::{Code, Link, LinkState, Reason, Status, Warning};
 
 /// A warning that returns within this time has not gone, so that one that flickers does not fill the log.
 const SETTLE: Duration = Duration::from_secs(10);
 
 /// When each warning, by code and subject, was last seen.
 #[derive(Default)]
-pub(super) struct Journal(BTreeMap<(String, Option<String>), Instant>);
+pub(super) struct Journal(BTreeMap<(Code, Option<String>), Instant>);
 
 impl Journal {
     pub fn record(&mut self, now: Instant, status: &Status) {
         for Warning { code, subject, message, remedy } in &status.warnings {
-            if self.0.insert((code.clone(), subject.clone()), now).is_none() {
+            if self.0.insert((*code, subject.clone()), now).is_none() {
                 warn!("{code}: {}. {remedy}", message.trim_end_matches('.'));
             }
         }
@@ -26,19 +25,19 @@ impl Journal {
         }
     }
 
-    fn cleared(&mut self, now: Instant, status: &Status) -> Vec<(String, Option<String>)> {
+    fn cleared(&mut self, now: Instant, status: &Status) -> Vec<(Code, Option<String>)> {
         let gone = self.0.extract_if(.., |(code, subject), seen| {
-            now - *seen > SETTLE && !is_only_hidden(code, subject.as_deref(), status)
+            now - *seen > SETTLE && !is_only_hidden(*code, subject.as_deref(), status)
         });
         // A link that has vanished was not mended.
         gone.map(|(key, _)| key)
-            .filter(|(code, subject)| !is_about_health(code) || link(status, subject.as_deref()).is_some())
+            .filter(|(code, subject)| !is_about_health(*code) || link(status, subject.as_deref()).is_some())
             .collect()
     }
 }
 
-fn is_about_health(code: &str) -> bool {
-    [Code::LinkFailed, Code::LinkLossy, Code::LinkOnTcp].iter().any(|known| known.name() == code)
+fn is_about_health(code: Code) -> bool {
+    [Code::LinkFailed, Code::LinkLossy, Code::LinkOnTcp].contains(&code)
 }
 
 fn link<'a>(status: &'a Status, name: Option<&str>) -> Option<&'a Link> {
@@ -46,14 +45,14 @@ fn link<'a>(status: &'a Status, name: Option<&str>) -> Option<&'a Link> {
 }
 
 /// Whether a warning has left the status only because a graver one hides it, or because nobody can tell now.
-fn is_only_hidden(code: &str, subject: Option<&str>, status: &Status) -> bool {
+fn is_only_hidden(code: Code, subject: Option<&str>, status: &Status) -> bool {
     if is_about_health(code) {
         let is_out =
             |link: &Link| link.state == LinkState::Failed || matches!(link.reason, Reason::Off | Reason::Quota);
         return link(status, subject).is_some_and(is_out);
     }
     let about_hubs = [Code::HubUnreachable, Code::HubFailedOver, Code::SpareHubSilent];
-    about_hubs.iter().any(|known| known.name() == code) && status.hub.as_ref().is_some_and(|hub| !hub.reachable)
+    about_hubs.contains(&code) && status.hub.as_ref().is_some_and(|hub| !hub.reachable)
 }
 
 #[cfg(test)]
@@ -69,6 +68,6 @@ mod tests {
         status.warnings = vec![Code::HubUnreachable.says("silent")];
         assert_eq!(journal.cleared(start + 2 * SETTLE, &status), []);
         status.bond.links[0].state = LinkState::Healthy;
-        assert_eq!(journal.cleared(start + 2 * SETTLE, &status), [("link-failed".into(), Some("lte".into()))]);
+        assert_eq!(journal.cleared(start + 2 * SETTLE, &status), [(Code::LinkFailed, Some("lte".into()))]);
     }
 }

@@ -1,10 +1,9 @@
 //! The daemon's main thread. It turns the config, the links and the clock into settings for the data path and the
 //! host, answers the control socket, and never touches a packet.
 
-mod data_path;
+mod engines;
 mod hub;
 mod journal;
-mod mptcp;
 mod page;
 mod reload;
 mod router;
@@ -23,14 +22,15 @@ use self::page::Page;
 use self::reload::Keeper;
 pub(crate) use self::reload::config_in_force;
 pub(crate) use self::router::{Reach, try_links};
-use crate::config::Config;
 use crate::control::{self, Answer, Caller, Request};
-use crate::engine::{Notice, Notify, Snapshot};
 use crate::error::cannot;
+use crate::report::{History, describe};
 use crate::state::StateFolder;
-use crate::status::{self, History, Status, describe};
-use crate::web::{Timeline, View};
 use crate::{Error, Instance, descriptors};
+use config::Config;
+use model::engine::{Notice, Notify, Snapshot};
+use model::status::{self, Status};
+use web::{Timeline, View};
 
 const TICK: Duration = Duration::from_secs(1);
 const TRIM_INTERVAL: Duration = Duration::from_secs(30);
@@ -291,14 +291,11 @@ impl Supervisor {
             proxy: snapshot.proxy,
             web: self.page.address(),
             processor: snapshot.busy,
-            counters: describe::counters(snapshot),
+            counters: snapshot.counters,
             warnings: describe::warnings(snapshot).collect(),
             ..Status::default()
         };
         self.role.describe(snapshot, &self.history, &mut status);
-        if status.engine == crate::config::EngineKind::Mptcp {
-            mptcp::trim(&mut status);
-        }
         status.warnings.extend(self.keeper.warnings().chain(self.state.warnings()));
         status.warnings.extend(self.page.warning().into_iter().chain(crate::log::warning()));
         status

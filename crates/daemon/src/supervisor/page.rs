@@ -1,19 +1,19 @@
 //! Starts the status page, as soon as its address is there.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::mpsc::{self, Sender};
 
+use config::WebConfig;
+use model::status::{Code, Warning};
 use tracing::info;
 
 use super::Event;
-use crate::config::WebConfig;
-use crate::status::{Code, Warning};
-use crate::{Error, web};
 
 pub(super) struct Page {
     config: WebConfig,
     events: Sender<Event>,
-    served: Result<Option<SocketAddr>, Error>,
+    served: io::Result<Option<SocketAddr>>,
 }
 
 impl Page {
@@ -36,7 +36,7 @@ impl Page {
     }
 }
 
-fn serve(config: &WebConfig, events: Sender<Event>) -> Result<Option<SocketAddr>, Error> {
+fn serve(config: &WebConfig, events: Sender<Event>) -> io::Result<Option<SocketAddr>> {
     let address = web::start(config, move || {
         let (reply, view) = mpsc::channel();
         events.send(Event::View(reply)).ok()?;

@@ -4,14 +4,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use config::{self, Config};
+use model::status::{Code, Warning};
+use model::units::Period;
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::Role;
-use crate::config::{self, Config, Period};
 use crate::instance::real_path;
 use crate::state::{self, StateFolder};
-use crate::status::{Code, Warning};
 use crate::{Error, Instance};
 
 const TRIAL: &str = "trial.json";

@@ -1,8 +1,8 @@
 //! `hawser link`.
 
 use clap::error::ErrorKind;
-use daemon::config::{Period, Size};
 use daemon::{Instance, Switched};
+use model::units::{Period, Size};
 
 use super::{Place, agrees, expecting, is_interactive};
 

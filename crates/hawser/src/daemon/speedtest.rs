@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use daemon::config::{Period, Size};
 use daemon::speedtest::Operator;
-use daemon::status::Link;
+use model::status::Link;
+use model::units::{Period, Size};
 
 pub struct Terminal {
     /// Metered links were allowed in advance.

@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use daemon::Instance;
-use daemon::config::Rate;
-use daemon::status::{Status, Traffic};
+use model::status::{Status, Traffic};
+use model::units::Rate;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGWINCH};
 use signal_hook::iterator::Signals;
 

@@ -95,33 +95,34 @@ fn a_link_whose_delay_climbs_is_left_until_it_recovers() {
 
 #[test]
 fn a_link_settles_on_the_address_at_which_the_hub_answers() {
-    use ::mptcp::engine::{HubSettings, HubSetup, start_hub};
-    use ::mptcp::engine::{LinkSettings, RouterSettings, RouterSetup, start_router};
-    use ::mptcp::wireguard::public_key;
+    use engine_mptcp::engine::{HubSetup, RouterSetup, start_hub, start_router};
+    use model::engine::{Engine, HubSettings, HubTarget, LinkSnapshot, RouterGrant, RouterSettings, WanLink};
+    use model::{LinkSettings, SecretKey};
 
     let Some(site) = Site::with_links(1) else { return };
-    let (hub_key, key) = ([1; 32], [2; 32]);
-    let setup = HubSetup { key: hub_key, state_dir: site.dir.path().join("hub"), listen: "[::]:4433".parse().unwrap() };
-    let grants = HubSettings { routers: vec![("boat".into(), public_key(key))], ..HubSettings::default() };
+    let (hub_key, key) = (SecretKey([1; 32]), SecretKey([2; 32]));
+    let setup =
+        HubSetup { key: hub_key.0, state_dir: site.dir.path().join("hub"), listen: "[::]:4433".parse().unwrap() };
+    let grant = RouterGrant { name: "boat".into(), key: key.public(), ports: Vec::new() };
+    let grants = HubSettings { routers: vec![grant], ..HubSettings::default() };
     let _hub = site.hub.run(|| start_hub(setup, grants, Box::new(drop))).unwrap().unwrap();
 
     let [wrong, right, other] = [ORIGIN_V4, HUB_V6, HUB_V4].map(|ip| SocketAddr::new(ip, HUB_PORT));
-    let settings = |hub_addresses| {
-        let link = LinkSettings { name: "wan0".into(), enabled: true, hub_addresses, ..LinkSettings::default() };
-        RouterSettings { hub: public_key(hub_key), links: vec![link], tun: None }
+    let settings = |addresses| {
+        let hub = HubTarget { key: hub_key.public(), gate: hub_key.gate(), addresses };
+        RouterSettings { links: vec![WanLink::unbound(LinkSettings::new("wan0"))], ..RouterSettings::new(hub) }
     };
-    let setup = RouterSetup { key, state_dir: site.dir.path().join("router"), most_flows: 1, direct: false };
+    let setup = RouterSetup { key: key.0, state_dir: site.dir.path().join("router"), most_flows: 1, direct: false };
     let router =
         site.router.run(|| start_router(setup, settings(vec![wrong, right]), Box::new(drop))).unwrap().unwrap();
-    let report = || router.report(0).unwrap().sessions.remove(0).links.remove(0);
-    let settled = wait_for("an answer", || Some(report()).filter(|link| link.live).ok_or(()));
-    assert_eq!(settled.transfer.endpoint, Some(right));
+    let report = || router.snapshot(0).unwrap().sessions.remove(0).links.remove(0);
+    let settled = wait_for("an answer", || Some(report()).filter(LinkSnapshot::answers).ok_or(()));
+    assert_eq!(settled.remote, Some(right));
 
     router.apply(settings(vec![other, wrong, right])).unwrap();
-    let received = report().transfer.received;
-    let later =
-        wait_for("another answer", || Some(report()).filter(|link| link.transfer.received > received).ok_or(()));
-    assert_eq!((later.live, later.transfer.endpoint), (true, Some(right)));
+    let received = report().wire_received;
+    let later = wait_for("another answer", || Some(report()).filter(|link| link.wire_received > received).ok_or(()));
+    assert_eq!((later.answers(), later.remote), (true, Some(right)));
 }
 
 #[test]

@@ -80,7 +80,7 @@ fn status_shows_subflows_and_fallbacks() {
     site.serve();
     let _connections = [HUB_V4, ORIGIN_V4].map(|server| {
         let address = (server, ECHO_PORT).into();
-        let socket = site.router.run(|| mptcp::kernel::socket(address)).unwrap().unwrap();
+        let socket = site.router.run(|| engine_mptcp::kernel::socket(address)).unwrap().unwrap();
         socket.connect(&address.into()).unwrap();
         Conversation::greeted(socket.into()).unwrap()
     });

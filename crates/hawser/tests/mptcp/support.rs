@@ -93,7 +93,7 @@ pub fn wait_for_listener(host: &Namespace, port: u16) {
 /// An MPTCP server that behaves like [`Echo`], for as long as the test program runs.
 pub fn mptcp_echo(host: &Namespace, port: u16) {
     let address = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), port);
-    let socket: Socket = host.run(|| ::mptcp::kernel::socket(address)).unwrap().unwrap();
+    let socket: Socket = host.run(|| engine_mptcp::kernel::socket(address)).unwrap().unwrap();
     socket.bind(&address.into()).unwrap();
     socket.listen(16).unwrap();
     echo_connections(socket.into(), |caller| caller);

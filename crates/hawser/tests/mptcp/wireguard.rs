@@ -4,7 +4,7 @@ use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::process::Stdio;
 use std::time::Duration;
 
-use mptcp::wireguard::{Config, Kernel, Peer, Tunnel, Userspace, public_key};
+use engine_mptcp::wireguard::{Config, Kernel, Peer, Tunnel, Userspace, public_key};
 use testkit::*;
 
 const KEYS: [[u8; 32]; 2] = [[1; 32], [2; 32]];

@@ -4,8 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use daemon::config::{self, Config, EngineKind};
-use daemon::status::Code;
+use config::{self, Config};
+use model::EngineKind;
+use model::status::Code;
 
 use crate::HAWSER;
 

@@ -137,7 +137,7 @@ fn a_router_cannot_take_all_of_the_hubs_descriptors() {
     let attempts = (0..DESCRIPTORS).filter_map(|_| Conversation::open(&site.lan, (ORIGIN_V4, ECHO_PORT)).ok());
     let held: Vec<_> = attempts.collect();
     assert!(held.len() <= DESCRIPTORS / 2, "{} connections were made", held.len());
-    assert!(has_warning(&router.status(), "hub-limit") && has_warning(&hub.status(), "router-limit"));
+    assert!(has_warning(&router.status(), "hub-limit") && has_warning(&hub.status(), "hub-limit"));
     held[0].echo(1000).unwrap();
     drop(held);
     site.converse();

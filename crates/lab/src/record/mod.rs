@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use daemon::config::{Config, RouterConfig};
+use config::{Config, RouterConfig};
 use socket2::SockRef;
 
 pub(crate) use packet::Key;

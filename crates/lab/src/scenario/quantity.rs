@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use daemon::config;
+use model::units;
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
@@ -36,7 +36,7 @@ impl TryFrom<String> for Time {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        Ok(Self(if is_zero(&text) { Duration::ZERO } else { parse::<config::Period>(&text)?.0 }))
+        Ok(Self(if is_zero(&text) { Duration::ZERO } else { parse::<units::Period>(&text)?.0 }))
     }
 }
 
@@ -44,7 +44,7 @@ impl TryFrom<String> for Rate {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        Ok(Self(if is_zero(&text) { 0.0 } else { parse::<config::Rate>(&text)?.0 as f64 }))
+        Ok(Self(if is_zero(&text) { 0.0 } else { parse::<units::Rate>(&text)?.0 as f64 }))
     }
 }
 
@@ -52,7 +52,7 @@ impl TryFrom<String> for Size {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        Ok(Self(parse::<config::Size>(&text)?.0))
+        Ok(Self(parse::<units::Size>(&text)?.0))
     }
 }
 

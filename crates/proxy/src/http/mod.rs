@@ -7,7 +7,7 @@ mod fields;
 use self::body::Body;
 pub use self::exchange::Exchange;
 use self::fields::Fields;
-use crate::Destination;
+use model::Destination;
 
 const MAX_HEADERS: usize = 128;
 

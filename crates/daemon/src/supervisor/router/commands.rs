@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use model::WithoutHub;
+use model::units::Size;
 use tracing::info;
 
 use super::choice::Choice;
 use super::links::Link;
 use super::{Router, quota};
 use crate::Error;
-use crate::config::{Size, WithoutHub};
 use crate::state::StateFolder;
 
 impl Router {
@@ -16,10 +17,10 @@ impl Router {
     pub fn is_last_link(&self, word: &str) -> Result<bool, Error> {
         let (links, snapshot) = (&self.site.links, self.engine.snapshot(0)?);
         let is_usable = |link: &Link| link.is_ready() && link.is_allowed();
-        let running = snapshot.sessions.iter().flat_map(|session| &session.links).map(|link| &link.stats);
-        let answering =
-            running.filter(|link| !matches!(link.state, bond::LinkState::Failed | bond::LinkState::Joining));
-        let answering: Vec<_> = answering.map(|link| &link.settings.name).collect();
+        let running = snapshot.sessions.iter().flat_map(|session| &session.links);
+        let answering = running
+            .filter(|link| !matches!(link.state, model::engine::LinkState::Failed | model::engine::LinkState::Joining));
+        let answering: Vec<_> = answering.map(|link| &link.name).collect();
         // While the hub is silent, any link may be the one that works.
         let works =
             |link: &Link| is_usable(link) && (self.site.hubs.silent_since.is_some() || answering.contains(&&link.name));

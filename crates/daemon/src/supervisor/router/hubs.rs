@@ -5,7 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use bond::Carrier;
+use config::{HubEntry, RouterConfig};
+use model::engine::LinkSnapshot;
+use model::{Carrier, CarrierChoice, EngineKind, WithoutHub};
 use tracing::info;
 
 use super::addresses::{AddressBook, FILE};
@@ -14,8 +16,6 @@ use super::links::{Link, Links};
 use super::survey::{Route, Survey};
 use super::way::{self, Way};
 use super::{Event, resolve};
-use crate::config::{CarrierChoice, EngineKind, HubEntry, RouterConfig, WithoutHub};
-use crate::engine::LinkSnapshot;
 use crate::state::StateFolder;
 use crate::supervisor;
 
@@ -94,10 +94,10 @@ impl Hubs {
 
     /// Trusts the address at which a link hears the hub. Says whether that address is new.
     pub fn heard(&mut self, hub: &HubEntry, link: &LinkSnapshot, state: &mut StateFolder) -> bool {
-        let heard = link.stats.silent_for.and_then(|silence| Instant::now().checked_sub(silence));
+        let heard = link.silent_for.and_then(|silence| Instant::now().checked_sub(silence));
         let (Some(remote), Some(heard)) = (link.remote, heard) else { return false };
         let (host, address) = (&hub.endpoint.host, remote.ip().to_canonical());
-        let is_new = self.book.authenticated(host, &link.stats.settings.name, address, heard);
+        let is_new = self.book.authenticated(host, &link.name, address, heard);
         if is_new {
             info!("{host} is at {address}");
             state.save(FILE, &self.book.trusted);

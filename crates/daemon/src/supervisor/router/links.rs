@@ -5,13 +5,12 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use bond::{Carrier, UpDown};
+use config::{self, LinkEntry, RouterConfig};
+use model::{Carrier, Profile, UpDown, engine};
 use tracing::info;
 
 use super::quota::Quotas;
 use crate::Error;
-use crate::config::{self, LinkEntry, Profile, RouterConfig};
-use crate::engine;
 use crate::state::StateFolder;
 
 pub(super) const FILE: &str = "links.json";
@@ -45,7 +44,7 @@ impl Link {
     }
 
     /// Unbonded traffic takes the link for which this is least.
-    pub fn price(&self) -> (bond::Tier, u8, bool) {
+    pub fn price(&self) -> (model::Tier, u8, bool) {
         (self.entry.tier, self.entry.cost, self.entry.is_metered())
     }
 
@@ -55,14 +54,14 @@ impl Link {
         word == self.entry.name || [&self.name].into_iter().chain(device).any(|name| host::glob_matches(word, name))
     }
 
-    pub fn settings(&self) -> bond::LinkSettings {
+    pub fn settings(&self) -> model::LinkSettings {
         let entry = &self.entry;
         let profile = match entry.profile {
-            Profile::Standard => bond::LinkSettings::new(&self.name),
-            Profile::Iridium => bond::LinkSettings::iridium(&self.name),
+            Profile::Standard => model::LinkSettings::new(&self.name),
+            Profile::Iridium => model::LinkSettings::iridium(&self.name),
         };
         let (known, usual) = (entry.known_rate, profile.known_rate);
-        bond::LinkSettings {
+        model::LinkSettings {
             tier: entry.tier,
             cost: entry.cost,
             enabled: self.is_allowed(),
@@ -73,12 +72,12 @@ impl Link {
         }
     }
 
-    pub fn for_engine(&self, calling: bool, hub_candidates: Vec<SocketAddr>) -> engine::LinkSettings {
+    pub fn for_engine(&self, calling: bool, hub_candidates: Vec<SocketAddr>) -> engine::WanLink {
         let (device, settings) = (self.device.as_ref(), self.settings());
         let identity = device.map(|device| {
             (device.index, [&device.v4, &device.v6].map(|family| family.as_ref().map(|attached| attached.address)))
         });
-        engine::LinkSettings {
+        engine::WanLink {
             device: device.map(|device| device.name.clone()),
             generation: BuildHasherDefault::<DefaultHasher>::default().hash_one(identity),
             mark: device.and_then(|device| device.mark),
@@ -88,7 +87,7 @@ impl Link {
             hub_address: self.entry.hub,
             hub_candidates,
             carrier: self.entry.carrier,
-            bond: bond::LinkSettings { idle_budget: settings.idle_budget.filter(|_| !calling), ..settings },
+            bond: model::LinkSettings { idle_budget: settings.idle_budget.filter(|_| !calling), ..settings },
         }
     }
 }
@@ -260,7 +259,7 @@ pub(super) fn pair<'a>(config: &RouterConfig, devices: &'a [host::Link]) -> Vec<
     let devices = || devices.iter().filter(|device| !config.lan.iter().any(|lan| lan.matches(&device.name)));
     if config.links.is_empty() {
         return devices()
-            .take(config::MOST_LINKS)
+            .take(model::EngineKind::Bond.most_links())
             .map(|device| (LinkEntry::found(&device.name), Some(device)))
             .collect();
     }

@@ -32,13 +32,16 @@ use self::links::Links;
 use self::lookout::{Lookout, Sighting};
 use self::quota::{Quotas, Reading};
 pub(crate) use self::reach::{Reach, try_links};
-use super::data_path::{self, DataPath};
+use super::engines;
 use super::{Ending, Role, needs_restart, notifier, restart_for};
-use crate::config::{Config, HubEntry, RouterConfig, WithoutHub};
-use crate::engine::{Intercept, Notice, RouterSettings, RouterSetup, Snapshot};
+use crate::report::History;
 use crate::state::StateFolder;
-use crate::status::{Code, History, State, Status, Warning};
 use crate::{Error, descriptors, supervisor, system, wiring};
+use config::{Config, HubEntry, RouterConfig};
+use model::WithoutHub;
+use model::engine::Engine;
+use model::engine::{Intercept, Notice, RouterSettings, RouterSetup, Snapshot};
+use model::status::{Code, State, Status, Warning};
 
 /// The shortest time between two looks at a quota that is about to run out.
 const QUOTA_WATCH: Duration = Duration::from_millis(100);
@@ -90,7 +93,7 @@ struct Site {
 
 pub(super) struct Router {
     site: Site,
-    engine: Box<dyn DataPath<RouterSettings>>,
+    engine: Box<dyn Engine<RouterSettings>>,
     host: Host,
     /// What the host was last given.
     installed: host::Desired,
@@ -126,10 +129,10 @@ impl Site {
     fn observe(&mut self, snapshot: &Snapshot, state: &mut StateFolder) -> bool {
         let links = snapshot.sessions.iter().flat_map(|session| &session.links);
         let mut found_address = false;
-        for link in links.filter(|link| link.stats.state == bond::LinkState::Healthy) {
+        for link in links.filter(|link| link.state == model::engine::LinkState::Healthy) {
             // A link that is not probed stays healthy however long the hub is silent.
             if self.hubs.silent_since.is_none() {
-                self.links.saw_working(&link.stats.settings.name, Some(link.stats.settings.carrier));
+                self.links.saw_working(&link.name, Some(link.carrier));
             }
             found_address |= self.hubs.heard(&self.config.hubs[self.hubs.index], link, state);
         }
@@ -152,7 +155,7 @@ impl Site {
         self.quotas.forget_devices_except(|name| self.links.current.iter().any(|link| link.name == name));
         let mut soonest = None;
         for link in &self.links.current {
-            let running = running.iter().find(|running| running.stats.settings.name == link.name);
+            let running = running.iter().find(|running| running.name == link.name);
             let reading = Reading {
                 bond: running.map(|running| running.wire_sent + running.wire_received),
                 device: link
@@ -211,7 +214,7 @@ impl Router {
         };
         // The data path comes first, so that a busy port changes nothing, and no packet is diverted to nobody.
         let engine =
-            data_path::start_router(&site.config, state.path(), setup, site.engine_settings(), notifier(events))?;
+            engines::start_router(&site.config, state.path(), setup, site.engine_settings(), notifier(events))?;
         let was_blocked = host::is_recorded(state.path());
         let changes = events.clone();
         let host = Host::start(state.path(), installed.clone(), move |_: &[host::Link]| {
@@ -324,11 +327,11 @@ fn within_descriptors(mut config: RouterConfig) -> RouterConfig {
     config
 }
 
-fn log_link(name: &str, state: bond::LinkState, carrier: bond::Carrier) {
+fn log_link(name: &str, state: model::engine::LinkState, carrier: model::Carrier) {
     match state {
-        bond::LinkState::Healthy => info!("link {name} is healthy, over {}", carrier.name().to_uppercase()),
-        bond::LinkState::Failed => info!("link {name} has failed"),
-        bond::LinkState::Lossy => info!("link {name} loses too much to be used"),
+        model::engine::LinkState::Healthy => info!("link {name} is healthy, over {}", carrier.name().to_uppercase()),
+        model::engine::LinkState::Failed => info!("link {name} has failed"),
+        model::engine::LinkState::Lossy => info!("link {name} loses too much to be used"),
         passing => debug!("link {name} is {passing:?}"),
     }
 }
@@ -358,7 +361,7 @@ impl Role for Router {
     }
 
     fn snapshot(&self, busiest: usize) -> Result<Snapshot, Error> {
-        self.engine.snapshot(busiest)
+        Ok(self.engine.snapshot(busiest)?)
     }
 
     fn describe(&self, snapshot: &Snapshot, history: &History, status: &mut Status) {

@@ -2,14 +2,12 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use proxy::Protocol;
+use model::engine::{self, RouterSettings};
+use model::status::State;
+use model::{Protocol, WithoutHub};
 
 use super::Site;
-
-use crate::config::WithoutHub;
-use crate::engine::{self, HubTarget, RouterSettings};
 use crate::speedtest;
-use crate::status::State;
 
 /// Where a router that cannot intercept offers its proxy.
 const DEFAULT_PROXY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 1080);
@@ -42,7 +40,7 @@ impl Site {
         let hub = &config.hubs[self.hubs.index];
         let forwards = config.forwards.iter();
         RouterSettings {
-            hub: HubTarget { key: hub.public_key, gate: hub.invitation_key.clone(), addresses: self.hubs.trusted(hub) },
+            hub: hub.target(self.hubs.trusted(hub)),
             links: self
                 .links
                 .current
@@ -75,7 +73,7 @@ fn speedtest_rule(links: &[String]) -> engine::Rule {
     engine::Rule {
         protocols: vec![Protocol::Tcp],
         ports: vec![speedtest::PORT..=speedtest::PORT],
-        priority: Some(bond::Priority::Normal),
+        priority: Some(model::Priority::Normal),
         replicate: Some(false),
         links: Some(links.to_vec()),
         block: Some(false),

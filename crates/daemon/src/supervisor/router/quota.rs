@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use config::{LinkEntry, Quota};
 use jiff::ToSpan;
 use jiff::civil::Date;
+use model::{Cycle, Interface, status};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Cycle, Interface, LinkEntry, Quota};
 use crate::state::StateFolder;
-use crate::status;
 
 const FILE: &str = "quota.json";
 /// A crash loses at most this long, or a hundredth of a quota, from the count. Saving more often wears out flash.

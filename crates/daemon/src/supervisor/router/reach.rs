@@ -4,12 +4,13 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
+use config::{HubEntry, RouterConfig};
+
 use super::addresses::{self, Trusted};
 use super::links::{self, Link};
 use super::way::{self, Way};
 use super::{resolve, survey};
 use crate::Error;
-use crate::config::{HubEntry, RouterConfig};
 
 pub(crate) enum Reach {
     NotReady,

@@ -2,13 +2,15 @@
 
 use std::time::{Duration, Instant};
 
-use bond::Carrier;
+use config::HubEntry;
+use model::engine::Snapshot;
+use model::status::{self, Code, LimitCode, LinkState, Reason, State, Status, Warning};
+use model::units::{Period, Size};
+use model::{Carrier, CarrierChoice, Role};
 
 use super::Site;
 use super::links::Link;
-use crate::config::{CarrierChoice, HubEntry, Period, Role, Size};
-use crate::engine::Snapshot;
-use crate::status::{self, Code, History, LimitCode, LinkState, Reason, State, Status, Warning, describe};
+use crate::report::{History, describe};
 
 /// A hub that has been silent for less than this may only be starting, or changing links.
 const WORTH_A_WARNING: Duration = Duration::from_secs(3);
@@ -19,7 +21,7 @@ impl Site {
         if let Some(session) = snapshot.sessions.first() {
             status.bond = describe::bond(Role::Router, session, history, snapshot.busy);
             status.devices = describe::devices(session);
-            if snapshot.hub_is_busy && session.stats.reachable {
+            if snapshot.hub_is_busy && session.reachable {
                 let message = "the hub's processor: its data path has no time to spare".into();
                 status.bond.limit = Some(status::Limit { code: LimitCode::Processor, message });
             }
@@ -131,7 +133,7 @@ impl Site {
                 Warning { remedy: format!("Run `hawser link '{}' on`.", link.name), ..Code::NoLinks.says(message) }
             }
             None if ready().next().is_some() => Warning {
-                remedy: Code::QuotaSpent.says("").remedy,
+                remedy: Code::QuotaSpent.remedy().into(),
                 ..Code::NoLinks.says("every link that is up has spent its quota")
             },
             None => Code::NoLinks.says("no link is up and routed"),
@@ -149,7 +151,7 @@ impl Site {
             let message = format!("the hub at {endpoint} is in use, since that at {first} did not answer");
             return Some(Code::HubFailedOver.about(&endpoint, message));
         };
-        let is_incompatible = status.warnings.iter().any(|warning| warning.code == Code::HubIncompatible.name());
+        let is_incompatible = status.warnings.iter().any(|warning| warning.code == Code::HubIncompatible);
         if let Some(failure) = self.hubs.lookup_failure(hub).filter(|_| self.hubs.addresses(hub).is_empty()) {
             Some(Code::HubUnresolved.about(&endpoint, format!("cannot find {}: {failure}", hub.endpoint.host)))
         } else if self.hubs.engine_differs {

@@ -1,10 +1,9 @@
 //! Looks a hub's name up over the links themselves. The system's resolver would ask through the bond, which waits
 //! for the answer.
 
-use std::fs;
-use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
@@ -71,7 +70,7 @@ pub(super) fn shared_servers(configured: &[SocketAddr]) -> Vec<SocketAddr> {
 pub(super) fn is_answering(way: &Way, server: SocketAddr) -> io::Result<bool> {
     let socket = way.udp(server)?;
     socket.send(&query(rand::random(), &Name::new_unchecked(""), TYPE::SOA)?)?;
-    Ok(way::receive(&socket, &mut [0; 512], Instant::now() + way.patience())?.is_some())
+    Ok(proxy::socket::receive_by(&socket, &mut [0; 512], Instant::now() + way.patience())?.is_some())
 }
 
 fn query(id: u16, name: &Name, kind: TYPE) -> io::Result<Vec<u8>> {
@@ -119,7 +118,7 @@ fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
     let mut deadline = Instant::now() + way.patience();
     let (mut addresses, mut buffer) = (Vec::new(), [0; 1500]);
     while !waiting.is_empty() {
-        let length = match way::receive(&socket, &mut buffer, deadline) {
+        let length = match proxy::socket::receive_by(&socket, &mut buffer, deadline) {
             Ok(Some(length)) => length,
             _ if !addresses.is_empty() => break,
             Ok(None) => return Err(io::Error::other("no answer")),

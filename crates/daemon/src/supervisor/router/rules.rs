@@ -1,12 +1,11 @@
 //! The config's rules, as the data path and the firewall each need them.
 
-use proxy::Protocol;
+use config::{Match, Rule};
+use model::status::State;
+use model::{EngineKind, Interface, Protocol, WithoutHub, engine};
 
 use super::Site;
 use super::links::Link;
-use crate::config::{EngineKind, Interface, Match, Rule, WithoutHub};
-use crate::engine;
-use crate::status::State;
 
 impl Site {
     pub(super) fn engine_rule(&self, rule: &Rule) -> engine::Rule {

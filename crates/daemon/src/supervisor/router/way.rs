@@ -1,15 +1,14 @@
 //! Short errands over one link, outside the bond and off the main thread.
 
-use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::mpsc::{self, Receiver};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
+use model::Profile;
 use socket2::{Domain, Protocol, Socket, Type};
 
 use super::links::Link;
-use crate::config::Profile;
 
 /// One link, as an errand needs it.
 #[derive(Clone)]
@@ -63,7 +62,7 @@ impl Way {
         let socket = self.socket(to, Type::from(libc::SOCK_RAW), Some(protocol))?;
         socket.connect(&to.into())?;
         socket.send(&request)?;
-        Ok(receive(&socket.into(), &mut [0; 128], Instant::now() + self.patience())?.is_some())
+        Ok(proxy::socket::receive_by(&socket.into(), &mut [0; 128], Instant::now() + self.patience())?.is_some())
     }
 }
 
@@ -77,21 +76,6 @@ pub(super) fn is_public(address: IpAddr) -> bool {
         IpAddr::V6(v6) => v6.is_unique_local() || v6.is_unicast_link_local(),
     };
     !(is_local || address.is_loopback() || address.is_multicast() || address.is_unspecified())
-}
-
-/// The length of the next datagram, or `None` at the deadline.
-pub(super) fn receive(socket: &UdpSocket, buffer: &mut [u8], deadline: Instant) -> io::Result<Option<usize>> {
-    loop {
-        let left = deadline.saturating_duration_since(Instant::now());
-        if left.is_zero() {
-            return Ok(None);
-        }
-        socket.set_read_timeout(Some(left))?;
-        match socket.recv(buffer) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
-            outcome => return outcome.map(Some),
-        }
-    }
 }
 
 /// Runs `errand` for every item at once, and yields the results as they come. The caller need not wait for them all.

@@ -1,0 +1,291 @@
+//! What a flow is for, as it is written in the flow's opening. docs/flows.md gives the layout.
+
+use std::net::{IpAddr, SocketAddr};
+
+use model::{Destination, Protocol};
+
+use crate::{FlowKind, Opening, Policy};
+
+/// The bit of the hub's features that says it can reach IPv6 destinations.
+pub const FEATURE_IPV6: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Address {
+    Tcp(Destination),
+    /// Flows with the same `association` come from one inside address and port, and share an outside port.
+    Udp {
+        to: Destination,
+        association: u32,
+    },
+    Ping(IpAddr),
+    /// Asks the hub to listen on a port for as long as this flow lasts.
+    Listen {
+        protocol: Protocol,
+        port: u16,
+    },
+    /// From the hub: a caller at one of those ports.
+    Call {
+        protocol: Protocol,
+        port: u16,
+        caller: SocketAddr,
+    },
+    /// From the hub: its features have changed.
+    Features(u32),
+    /// From the hub: its data path has no time to spare. It says so again while that lasts.
+    Busy,
+    /// Asks for the addresses of a name. The hub writes [`answer`], and resets the flow.
+    Resolve(Destination),
+}
+
+const TCP: u8 = 0;
+const UDP: u8 = 1;
+const PING: u8 = 2;
+const LISTEN_TCP: u8 = 3;
+const LISTEN_UDP: u8 = 4;
+const CALL_TCP: u8 = 5;
+const CALL_UDP: u8 = 6;
+const FEATURES: u8 = 7;
+const BUSY: u8 = 8;
+const RESOLVE: u8 = 9;
+
+const NO_HOST: u8 = 0;
+const IPV4: u8 = 1;
+const IPV6: u8 = 2;
+const NAME: u8 = 3;
+
+impl Address {
+    pub fn opening(&self, policy: Policy, confirm: bool) -> Opening {
+        Opening { kind: self.kind(), policy, confirm, address: self.encode() }
+    }
+
+    /// `None` if the address is malformed, from a later version, or wrong for the kind of flow.
+    pub fn of(opening: &Opening) -> Option<Self> {
+        Self::decode(&opening.address).filter(|address| address.kind() == opening.kind)
+    }
+
+    pub fn destination(&self) -> Option<&Destination> {
+        match self {
+            Self::Tcp(to) | Self::Udp { to, .. } | Self::Resolve(to) => Some(to),
+            _ => None,
+        }
+    }
+
+    fn kind(&self) -> FlowKind {
+        match self {
+            Self::Udp { .. } | Self::Ping(_) | Self::Call { protocol: Protocol::Udp, .. } => FlowKind::Datagram,
+            _ => FlowKind::Stream,
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let either = |protocol, tcp, udp| if protocol == Protocol::Tcp { tcp } else { udp };
+        let mut out = Writer(vec![0]);
+        match *self {
+            Self::Tcp(ref to) => out.service(TCP).destination(to),
+            Self::Udp { ref to, association } => out.service(UDP).destination(to).number(association),
+            Self::Ping(ip) => out.service(PING).ip(ip),
+            Self::Listen { protocol, port } => out.service(either(protocol, LISTEN_TCP, LISTEN_UDP)).port(port),
+            Self::Call { protocol, port, caller } => {
+                out.service(either(protocol, CALL_TCP, CALL_UDP)).destination(&caller.into()).port(port)
+            }
+            Self::Features(bits) => out.service(FEATURES).number(bits),
+            Self::Busy => out.service(BUSY),
+            Self::Resolve(ref name) => out.service(RESOLVE).destination(name),
+        };
+        out.0
+    }
+
+    /// Bytes after the known fields are left for later versions.
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (first, rest) = bytes.split_first()?;
+        let mut fields = Reader { host: first & 3, rest };
+        let service = first >> 2;
+        let protocol = if matches!(service, LISTEN_TCP | CALL_TCP) { Protocol::Tcp } else { Protocol::Udp };
+        Some(match service {
+            TCP => Self::Tcp(fields.destination()?),
+            UDP => Self::Udp { to: fields.destination()?, association: fields.number()? },
+            PING => Self::Ping(fields.ip()?),
+            LISTEN_TCP | LISTEN_UDP if fields.host == NO_HOST => Self::Listen { protocol, port: fields.port()? },
+            CALL_TCP | CALL_UDP => Self::Call { protocol, caller: fields.socket_address()?, port: fields.port()? },
+            FEATURES if fields.host == NO_HOST => Self::Features(fields.number()?),
+            BUSY => Self::Busy,
+            RESOLVE => Self::Resolve(fields.destination()?),
+            _ => return None,
+        })
+    }
+}
+
+/// Room for 64 addresses.
+pub const MAX_ANSWER: usize = 1024;
+
+/// The answer to [`Address::Resolve`]: 16 bytes for each address.
+pub fn answer(addresses: &[SocketAddr]) -> Vec<u8> {
+    let octets = |address: &SocketAddr| match address.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+        IpAddr::V6(ip) => ip.octets(),
+    };
+    addresses.iter().flat_map(octets).take(MAX_ANSWER).collect()
+}
+
+pub fn read_answer(bytes: &[u8]) -> Vec<IpAddr> {
+    bytes.as_chunks::<16>().0.iter().map(|&octets| IpAddr::from(octets).to_canonical()).collect()
+}
+
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn service(&mut self, service: u8) -> &mut Self {
+        self.0[0] |= service << 2;
+        self
+    }
+
+    fn host(&mut self, kind: u8, bytes: &[u8]) -> &mut Self {
+        self.0[0] |= kind;
+        self.0.extend(bytes);
+        self
+    }
+
+    fn ip(&mut self, ip: IpAddr) -> &mut Self {
+        match ip {
+            IpAddr::V4(ip) => self.host(IPV4, &ip.octets()),
+            IpAddr::V6(ip) => self.host(IPV6, &ip.octets()),
+        }
+    }
+
+    fn destination(&mut self, to: &Destination) -> &mut Self {
+        match to {
+            Destination::Address(address) => self.ip(address.ip()),
+            Destination::Name(name, _) => self.host(NAME, &[&[name.len() as u8], name.as_bytes()].concat()),
+        }
+        .port(to.port())
+    }
+
+    fn port(&mut self, port: u16) -> &mut Self {
+        self.0.extend(port.to_be_bytes());
+        self
+    }
+
+    /// Seven bits a byte, lowest first.
+    fn number(&mut self, mut number: u32) -> &mut Self {
+        while number >= 0x80 {
+            self.0.push(number as u8 | 0x80);
+            number >>= 7;
+        }
+        self.0.push(number as u8);
+        self
+    }
+}
+
+struct Reader<'a> {
+    host: u8,
+    rest: &'a [u8],
+}
+
+impl Reader<'_> {
+    fn take<const N: usize>(&mut self) -> Option<[u8; N]> {
+        self.rest.split_off(..N)?.try_into().ok()
+    }
+
+    fn ip(&mut self) -> Option<IpAddr> {
+        match self.host {
+            IPV4 => Some(self.take::<4>()?.into()),
+            IPV6 => Some(IpAddr::from(self.take::<16>()?).to_canonical()),
+            _ => None,
+        }
+    }
+
+    fn socket_address(&mut self) -> Option<SocketAddr> {
+        Some(SocketAddr::new(self.ip()?, self.port()?))
+    }
+
+    fn destination(&mut self) -> Option<Destination> {
+        if self.host != NAME {
+            return Some(self.socket_address()?.into());
+        }
+        let [length] = self.take()?;
+        Destination::from_host(self.rest.split_off(..usize::from(length))?, self.port()?)
+    }
+
+    fn port(&mut self) -> Option<u16> {
+        self.take().map(u16::from_be_bytes)
+    }
+
+    fn number(&mut self) -> Option<u32> {
+        let mut number = 0u64;
+        for shift in (0..35).step_by(7) {
+            let [byte] = self.take()?;
+            number |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return number.try_into().ok();
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    fn samples() -> Vec<Address> {
+        let (v4, v6): (SocketAddr, SocketAddr) =
+            ("192.0.2.1:443".parse().unwrap(), "[2001:db8::1]:53".parse().unwrap());
+        let longest = Destination::from_host(&[b'a'; 255], 80).unwrap();
+        vec![
+            Address::Tcp(v4.into()),
+            Address::Udp { to: v4.into(), association: 5 },
+            Address::Ping(v4.ip()),
+            Address::Tcp(v6.into()),
+            Address::Udp { to: longest, association: u32::MAX },
+            Address::Listen { protocol: Protocol::Udp, port: 5060 },
+            Address::Call { protocol: Protocol::Tcp, port: 8080, caller: v6 },
+            Address::Call { protocol: Protocol::Udp, port: 1, caller: v4 },
+            Address::Features(FEATURE_IPV6),
+            Address::Busy,
+            Address::Resolve(Destination::Name("example.org".into(), 443)),
+        ]
+    }
+
+    #[test]
+    fn the_layout_is_the_documented_one() {
+        let encoded: Vec<_> = samples().iter().map(Address::encode).collect();
+        assert_eq!(encoded[0], [0x01, 192, 0, 2, 1, 0x01, 0xbb]);
+        assert_eq!(encoded[1], [0x05, 192, 0, 2, 1, 0x01, 0xbb, 5]);
+        assert_eq!(encoded[2], [0x09, 192, 0, 2, 1]);
+        assert!(encoded.iter().all(|bytes| bytes.len() <= crate::MAX_ADDRESS));
+    }
+
+    #[test]
+    fn later_fields_are_skipped_and_missing_ones_refused() {
+        for address in samples() {
+            let bytes = address.encode();
+            assert_eq!(Address::decode(&[&bytes[..], b"more"].concat()), Some(address));
+            assert!((0..bytes.len()).all(|length| Address::decode(&bytes[..length]).is_none()));
+        }
+    }
+
+    #[test]
+    fn an_address_must_suit_its_kind_of_flow() {
+        let opening = samples()[0].opening(Policy::default(), false);
+        assert!(Address::of(&opening).is_some());
+        assert!(Address::of(&Opening { kind: FlowKind::Datagram, ..opening }).is_none());
+    }
+
+    #[test]
+    fn fuzzed_addresses_are_refused_or_mean_one_thing() {
+        let (mut rng, samples) = (StdRng::seed_from_u64(1), samples());
+        for sample in samples.iter().cycle().take(20_000) {
+            let mut bytes = sample.encode();
+            for _ in 0..rng.random_range(1..4) {
+                let at = rng.random_range(0..bytes.len());
+                bytes[at] = rng.random();
+            }
+            if let Some(address) = Address::decode(&bytes) {
+                assert_eq!(Address::decode(&address.encode()), Some(address));
+            }
+        }
+    }
+}

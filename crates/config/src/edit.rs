@@ -1,0 +1,176 @@
+//! The commands that write a hub's config. They keep its comments, and never leave it half-written.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use model::{Endpoint, EngineKind, Name, PublicKey, SecretKey};
+use toml_edit::Document;
+
+use super::value::{FromValue, key_text, nearest};
+use super::{Config, HubConfig, VERSION};
+use crate::atomic;
+
+#[derive(Debug, thiserror::Error)]
+pub enum EditError {
+    #[error(transparent)]
+    Config(#[from] super::Error),
+    #[error("{0} already exists and holds a key, so it was left alone; remove it or give another --config")]
+    Exists(PathBuf),
+    #[error("cannot write {file}, which was left as it was: {error}{}", remedy(.error))]
+    Write { file: PathBuf, error: io::Error },
+    #[error("cannot print the router's config, so the router was not added: {0}")]
+    Print(io::Error),
+    #[error("{0} is a router's config; run this on the hub")]
+    NotHub(PathBuf),
+    #[error("the hub already has a router called {0}; choose another name, or revoke that one first")]
+    Invited(String),
+    #[error("the hub has no router called {name}; {advice}")]
+    NotInvited { name: String, advice: String },
+    #[error("--key must be {0}")]
+    Key(String),
+}
+
+fn remedy(error: &io::Error) -> &'static str {
+    if error.kind() == io::ErrorKind::PermissionDenied { "; run as root, or give another --config" } else { "" }
+}
+
+fn cannot_write(file: &Path) -> impl FnOnce(io::Error) -> EditError {
+    move |error| EditError::Write { file: file.to_owned(), error }
+}
+
+fn engine_line(engine: EngineKind) -> String {
+    if engine == EngineKind::default() { String::new() } else { format!("engine = \"{}\"\n", engine.name()) }
+}
+
+/// Writes a new hub's config, with a new key.
+pub fn init(file: &Path, endpoint: &Endpoint, engine: EngineKind) -> Result<(), EditError> {
+    let text = format!(
+        "# A Hawser hub. Keep this file private: it holds the hub's key.\n\
+         version = {VERSION}\n\
+         role = \"hub\"\n\
+         {}private_key = \"{}\"\n\
+         \n\
+         # Where routers reach this hub. Open the port for both UDP and TCP.\n\
+         endpoint = \"{endpoint}\"\n",
+        engine_line(engine),
+        key_text(&rand::random()),
+    );
+    DirBuilder::new().recursive(true).mode(0o755).create(atomic::folder_of(file)).map_err(cannot_write(file))?;
+    atomic::create(file, text.as_bytes()).map_err(|error| match error.kind() {
+        io::ErrorKind::AlreadyExists => EditError::Exists(file.to_owned()),
+        _ => cannot_write(file)(error),
+    })
+}
+
+/// A hub's config, held against other editors.
+struct Edit<'a> {
+    file: &'a Path,
+    text: String,
+    hub: HubConfig,
+    _lock: File,
+}
+
+impl<'a> Edit<'a> {
+    fn open(file: &'a Path) -> Result<Self, EditError> {
+        super::read(file)?;
+        // The folder is what is locked, since saving replaces the file.
+        let lock = File::open(atomic::folder_of(file)).and_then(|folder| folder.lock().map(|()| folder));
+        let lock = lock.map_err(cannot_write(file))?;
+        let text = super::read(file)?;
+        match Config::parse(file, &text)? {
+            Config::Hub(hub) => Ok(Self { file, text, hub, _lock: lock }),
+            Config::Router(_) => Err(EditError::NotHub(file.to_owned())),
+        }
+    }
+
+    /// Saves `text` with the line ends that the file had.
+    fn save(&self, text: &str) -> Result<(), EditError> {
+        let text = match self.text.contains("\r\n") {
+            true => text.replace("\r\n", "\n").replace('\n', "\r\n"),
+            false => text.to_owned(),
+        };
+        Config::parse(self.file, &text)?;
+        atomic::replace(self.file, text.as_bytes()).map_err(cannot_write(self.file))
+    }
+}
+
+/// Adds a router to a hub's config and prints that router's config. Given the public key of a router that exists
+/// already, it prints only the `[[hub]]` to append to that router's config.
+pub fn invite(file: &Path, Name(name): &Name, existing: Option<&str>, out: &mut dyn Write) -> Result<(), EditError> {
+    let edit = Edit::open(file)?;
+    let hub = &edit.hub;
+    if let Some(router) = hub.routers.iter().find(|router| router.name.eq_ignore_ascii_case(name)) {
+        return Err(EditError::Invited(router.name.clone()));
+    }
+    let (public_key, head) = match existing {
+        Some(key) => (PublicKey(FromValue::from_value(&key.into()).map_err(EditError::Key)?), String::new()),
+        None => {
+            let key = SecretKey(rand::random());
+            (key.public(), router_head(name, &key, hub.engine))
+        }
+    };
+    let invitation = format!(
+        "{head}\n[[hub]]\nendpoint = \"{}\"\npublic_key = \"{}\"\ninvitation_key = \"{}\"\n",
+        hub.endpoint,
+        key_text(&hub.private_key.public().0),
+        key_text(&hub.private_key.gate().0),
+    );
+    let line_end = if edit.text.ends_with('\n') { "" } else { "\n" };
+    let entry = format!("[[router]]\nname = \"{name}\"\npublic_key = \"{}\"\n", key_text(&public_key.0));
+    edit.save(&format!("{}{line_end}\n{entry}", edit.text))?;
+    // The router's key exists nowhere else, so an entry whose invitation was lost is taken back.
+    out.write_all(invitation.as_bytes()).and_then(|()| out.flush()).or_else(|error| {
+        edit.save(&edit.text)?;
+        Err(EditError::Print(error))
+    })
+}
+
+fn router_head(name: &str, key: &SecretKey, engine: EngineKind) -> String {
+    format!(
+        "# A Hawser router. Keep this file private: it holds the router's key.\n\
+         version = {VERSION}\n\
+         role = \"router\"\n\
+         {}name = \"{name}\"\n\
+         private_key = \"{}\"\n\
+         # To add another hub, run there: hawser invite '{name}' --key {}\n\
+         \n\
+         # While no hub answers, new connections wait. To send them out unencrypted instead, end this file with:\n\
+         #   [bond]\n\
+         #   without_hub = \"direct\"\n\
+         # `hawser direct on` does that for one outage.\n",
+        engine_line(engine),
+        key_text(&key.0),
+        key_text(&key.public().0),
+    )
+}
+
+/// Removes a router from a hub's config.
+pub fn revoke(file: &Path, name: &str) -> Result<(), EditError> {
+    let edit = Edit::open(file)?;
+    let names = || edit.hub.routers.iter().map(|router| router.name.as_str());
+    let Some(index) = names().position(|known| known.eq_ignore_ascii_case(name)) else {
+        let advice = match nearest(name, names()) {
+            Some(right) => format!("did you mean {right}?"),
+            None => format!("its routers are the [[router]] tables of {}", file.display()),
+        };
+        return Err(EditError::NotInvited { name: name.to_owned(), advice });
+    };
+    edit.save(&without_router(&edit.text, index).expect("the config was parsed, and has this router"))
+}
+
+/// Cuts out the router's own lines. Removing its table from the document would take every comment above it along.
+fn without_router(text: &str, index: usize) -> Option<String> {
+    let document = Document::parse(text).ok()?;
+    let Some(routers) = document.get("router")?.as_array_of_tables() else {
+        let mut document = document.into_mut();
+        document.get_mut("router")?.as_array_mut()?.remove(index);
+        return Some(document.to_string());
+    };
+    let table = routers.get(index)?;
+    let last_value = table.iter().filter_map(|(_, value)| value.span()).map(|span| span.end).max()?;
+    let before = text[..table.span()?.start].trim_end();
+    let after = text[last_value..].split_once('\n').map_or("", |(_, after)| after);
+    Some(format!("{before}\n{after}"))
+}

@@ -1,0 +1,139 @@
+//! The config file: versioned TOML that describes a router or a hub.
+
+pub mod atomic;
+mod edit;
+mod hub;
+mod link;
+mod mptcp;
+mod router;
+mod rule;
+mod section;
+#[cfg(test)]
+mod tests;
+mod value;
+mod web;
+
+use std::io;
+use std::path::Path;
+
+pub use edit::{EditError, init, invite, revoke};
+pub use hub::{HubConfig, RouterEntry};
+pub use link::{LinkEntry, Quota};
+use model::Role;
+use model::units::Size;
+pub use router::{HubEntry, RouterConfig};
+pub use rule::{Bypass, Forward, Match, Rule};
+pub use section::Error;
+use section::{Section, Shape, Source};
+pub use value::nearest;
+pub use web::WebConfig;
+
+/// The version of the format that this program reads and writes.
+pub const VERSION: u32 = 1;
+const LARGEST_FILE: u64 = 16 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Config {
+    Router(RouterConfig),
+    Hub(HubConfig),
+}
+
+const LIMITS: Shape = Shape { header: "[limits]", keys: &["flows", "memory"] };
+const SYSTEM: Shape = Shape { header: "[system]", keys: &["core"] };
+
+impl Config {
+    pub fn load(file: &Path) -> Result<Self, Error> {
+        Self::parse(file, &read(file)?)
+    }
+
+    /// `file` only names the text in errors.
+    pub fn parse(file: &Path, text: &str) -> Result<Self, Error> {
+        let source = Source::parse(file, text)?;
+        let top = source.top(router::SCHEMA);
+        if let Some(version) = top.optional::<u32>("version")?
+            && version != VERSION
+        {
+            let problem = format!("is {version}, but this Hawser reads only version {VERSION}; upgrade Hawser");
+            return Err(top.error("version", problem));
+        }
+        // Without its role, a file is still read as what it most looks like, so that the error fits it.
+        let likeliest = if top.has("endpoint") { Role::Hub } else { Role::Router };
+        match top.optional("role")?.unwrap_or(likeliest) {
+            Role::Router => RouterConfig::read(&top.checked()?).map(Self::Router),
+            Role::Hub => HubConfig::read(&source.top(hub::SCHEMA).checked()?).map(Self::Hub),
+        }
+    }
+
+    pub fn role(&self) -> Role {
+        match self {
+            Self::Router(_) => Role::Router,
+            Self::Hub(_) => Role::Hub,
+        }
+    }
+
+    pub fn web(&self) -> &WebConfig {
+        match self {
+            Self::Router(router) => &router.web,
+            Self::Hub(hub) => &hub.web,
+        }
+    }
+
+    /// One line that says what the config describes.
+    pub fn summary(&self) -> String {
+        let count = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        match self {
+            Self::Hub(hub) => format!("a hub at {} with {}", hub.endpoint, count(hub.routers.len(), "router")),
+            Self::Router(router) => format!(
+                "a router with {}, {}, {}, {} and {}",
+                count(router.hubs.len(), "hub"),
+                if router.links.is_empty() { "every link it finds".into() } else { count(router.links.len(), "link") },
+                count(router.rules.len(), "rule"),
+                count(router.bypasses.len(), "bypass rule"),
+                count(router.forwards.len(), "forward"),
+            ),
+        }
+    }
+}
+
+/// The text of a config file.
+pub fn read(file: &Path) -> Result<String, Error> {
+    let text = std::fs::File::open(file).and_then(|file| io::read_to_string(io::Read::take(file, LARGEST_FILE)));
+    let problem = match text {
+        Ok(text) if (text.len() as u64) < LARGEST_FILE => return Ok(text),
+        Ok(_) => format!("is over {}, so it is not a config", Size(LARGEST_FILE)),
+        Err(error) => match error.kind() {
+            io::ErrorKind::NotFound => "does not exist; a hub's config comes from `hawser init`, a router's from \
+                                        `hawser invite` on its hub, and --config names another file"
+                .to_owned(),
+            io::ErrorKind::InvalidData => "is not UTF-8 text; save it as UTF-8".to_owned(),
+            io::ErrorKind::PermissionDenied => "cannot be read by this user; run as its owner or as root".to_owned(),
+            _ => format!("cannot be read: {error}"),
+        },
+    };
+    Err(Error::in_file(file, problem))
+}
+
+/// The text of a config file in whatever encoding it was saved, as far as that is ASCII.
+pub fn read_loosely(file: &Path) -> Result<String, Error> {
+    read(file).or_else(|error| {
+        let mut bytes = Vec::new();
+        let opened = std::fs::File::open(file).map(|file| io::Read::take(file, LARGEST_FILE));
+        opened.and_then(|mut file| io::Read::read_to_end(&mut file, &mut bytes)).map_err(|_| error)?;
+        Ok(String::from_utf8_lossy(&bytes).replace('\0', ""))
+    })
+}
+
+fn read_limits(top: &Section) -> Result<model::Limits, Error> {
+    let section = top.table(&LIMITS)?;
+    let default = model::Limits::default();
+    let memory = section.within("memory", Size(1_000_000)..=Size(64 << 30), "from 1 MB to 64 GB")?;
+    Ok(model::Limits {
+        flows: section.within("flows", 1..=1_000_000, "from 1 to 1000000")?.unwrap_or(default.flows),
+        memory: memory.map_or(default.memory, |size| size.0),
+    })
+}
+
+fn read_core(top: &Section) -> Result<Option<usize>, Error> {
+    let core = top.table(&SYSTEM)?.within::<u16>("core", ..1024, "a processor's number, from 0 to 1023")?;
+    Ok(core.map(usize::from))
+}

@@ -1,0 +1,208 @@
+//! A router's config.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use model::engine::HubTarget;
+use model::units::Period;
+use model::{Endpoint, EngineKind, GateKey, Interface, Name, Profile, PublicKey, SecretKey, WithoutHub};
+
+use super::link::LINK;
+use super::mptcp::{self, MPTCP};
+use super::rule::{BYPASS, FORWARD, RULE};
+use super::section::{Error, Schema, Section, Shape};
+use super::web::{WEB, WebConfig};
+use super::{Bypass, Forward, LIMITS, LinkEntry, Rule, SYSTEM, read_core, read_limits};
+
+const TOP: Shape = Shape { header: "", keys: &["version", "role", "engine", "name", "private_key"] };
+const HUB: Shape = Shape { header: "[[hub]]", keys: &["endpoint", "public_key", "invitation_key"] };
+const LAN: Shape = Shape { header: "[lan]", keys: &["interfaces", "isolated"] };
+pub(super) const BOND: Shape = Shape {
+    header: "[bond]",
+    keys: &["mode", "scheduler", "congestion", "outage", "key_rotation", "without_hub", "failover"],
+};
+pub(super) const PROXY: Shape = Shape { header: "[proxy]", keys: &["listen", "only"] };
+const DNS: Shape = Shape { header: "[dns]", keys: &["servers"] };
+pub(super) const SCHEMA: Schema =
+    &[&TOP, &HUB, &LAN, &LINK, &BOND, &RULE, &BYPASS, &FORWARD, &PROXY, &DNS, &LIMITS, &WEB, &SYSTEM, &MPTCP];
+
+const MOST_HUBS: usize = 16;
+const MOST_LINKS: usize = EngineKind::Bond.most_links();
+const MOST_RULES: usize = 1000;
+/// The protocol has this many labels for sets of links.
+const MOST_LINK_SETS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RouterConfig {
+    pub engine: EngineKind,
+    /// With the `mptcp` engine: servers that speak MPTCP themselves are reached without the hub.
+    pub mptcp_direct: bool,
+    pub name: Option<String>,
+    pub private_key: SecretKey,
+    /// In order of preference; never empty.
+    pub hubs: Vec<HubEntry>,
+    pub lan: Vec<Interface>,
+    /// Those of the LAN whose devices reach only the internet, and the router's DHCP and DNS.
+    pub isolated: Vec<Interface>,
+    /// Empty for every interface that has a default route.
+    pub links: Vec<LinkEntry>,
+    pub options: model::Options,
+    pub without_hub: WithoutHub,
+    /// How long a hub may be silent before the next is tried and `without_hub` applies.
+    pub failover: Duration,
+    pub rules: Vec<Rule>,
+    pub bypasses: Vec<Bypass>,
+    pub forwards: Vec<Forward>,
+    pub proxy: Option<SocketAddr>,
+    /// Leaves routes and the firewall alone, even as root.
+    pub proxy_only: bool,
+    /// Asked for the hubs' addresses, in place of the system's name servers.
+    pub name_servers: Vec<SocketAddr>,
+    pub limits: model::Limits,
+    pub core: Option<usize>,
+    pub web: WebConfig,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HubEntry {
+    pub endpoint: Endpoint,
+    pub public_key: PublicKey,
+    pub invitation_key: GateKey,
+}
+
+const FROM_INVITE: &str = "start from what `hawser invite NAME` prints on the hub";
+
+impl RouterConfig {
+    pub(super) fn read(top: &Section) -> Result<Self, Error> {
+        let hubs: Vec<_> = top.tables(&HUB, MOST_HUBS)?.iter().map(HubEntry::read).collect::<Result<_, _>>()?;
+        let private_key = SecretKey(top.required("private_key", FROM_INVITE)?);
+        if hubs.is_empty() {
+            return Err(top.error("[[hub]]", format!("is missing: {FROM_INVITE}")));
+        }
+        let engine = top.optional("engine")?.unwrap_or_default();
+        let mptcp_direct = mptcp::read_router(top, engine)?;
+        let (lan_section, bond, proxy) = (top.table(&LAN)?, top.table(&BOND)?, top.table(&PROXY)?);
+        let lan = lan_section.list("interfaces")?;
+        let links = read_links(top, &lan)?;
+        let unbound = !links.is_empty() && links.iter().all(|link| link.interface.is_none());
+        let proxy_only = proxy.optional("only")?.unwrap_or(unbound);
+        let (link_sections, bypass_sections) = (top.tables(&LINK, MOST_LINKS)?, top.tables(&BYPASS, MOST_RULES)?);
+        if proxy_only {
+            let why = "needs interception, which is off when [proxy] has only = true or no link has an interface";
+            if !lan.is_empty() {
+                return Err(lan_section.error("interfaces", why));
+            }
+            if let Some(section) = bypass_sections.first() {
+                return Err(section.error("[[bypass]]", why));
+            }
+        } else if let Some(section) = link_sections.iter().find(|section| !section.has("interface")) {
+            return Err(
+                section.error("interface", "is missing: only a router with only = true under [proxy] needs none")
+            );
+        }
+        let mut forwards = Vec::new();
+        for section in top.tables(&FORWARD, MOST_RULES)? {
+            Forward::read_into(&section, &mut forwards)?;
+        }
+        // A handshake over a 2.4 kbit/s link takes seconds.
+        let any_slow = links.iter().any(|link| link.profile == Profile::Iridium);
+        let failover = at_least_a_second(&bond, "failover")?;
+        Ok(Self {
+            engine,
+            mptcp_direct,
+            name: top.optional("name")?.map(|Name(name)| name),
+            private_key,
+            hubs,
+            isolated: read_isolated(&lan_section, &lan)?,
+            lan,
+            options: read_options(&bond)?,
+            without_hub: bond.optional("without_hub")?.unwrap_or_default(),
+            failover: failover.unwrap_or(Duration::from_secs(if any_slow { 90 } else { 10 })),
+            rules: read_rules(top, &links)?,
+            bypasses: bypass_sections.iter().map(|section| Bypass::read(section, &links)).collect::<Result<_, _>>()?,
+            forwards,
+            links,
+            proxy: proxy.optional("listen")?,
+            proxy_only,
+            name_servers: top.table(&DNS)?.list("servers")?.into_iter().map(|NameServer(address)| address).collect(),
+            limits: read_limits(top)?,
+            core: read_core(top)?,
+            web: WebConfig::read(top)?,
+        })
+    }
+}
+
+impl HubEntry {
+    pub fn target(&self, addresses: Vec<SocketAddr>) -> HubTarget {
+        HubTarget { key: self.public_key, gate: self.invitation_key.clone(), addresses }
+    }
+
+    fn read(section: &Section) -> Result<Self, Error> {
+        Ok(Self {
+            endpoint: section.required("endpoint", FROM_INVITE)?,
+            public_key: PublicKey(section.required("public_key", FROM_INVITE)?),
+            invitation_key: GateKey(section.required("invitation_key", FROM_INVITE)?),
+        })
+    }
+}
+
+struct NameServer(SocketAddr);
+
+impl super::value::FromValue for NameServer {
+    fn from_value(value: &toml_edit::Value) -> Result<Self, String> {
+        let text = value.as_str().unwrap_or_default().trim();
+        let address = text.parse().or_else(|_| text.parse().map(|address| SocketAddr::new(address, 53)));
+        address.map(Self).map_err(|_| r#"an IP address, such as "192.0.2.53""#.to_owned())
+    }
+}
+
+fn at_least_a_second(section: &Section, key: &str) -> Result<Option<Duration>, Error> {
+    Ok(section.within(key, Period(Duration::from_secs(1)).., "at least 1 s")?.map(|Period(time)| time))
+}
+
+fn read_options(bond: &Section) -> Result<model::Options, Error> {
+    let default = model::Options::default();
+    Ok(model::Options {
+        mode: bond.optional("mode")?.unwrap_or_default(),
+        scheduler: bond.optional("scheduler")?.unwrap_or_default(),
+        congestion: bond.optional("congestion")?.unwrap_or_default(),
+        outage: at_least_a_second(bond, "outage")?.unwrap_or(default.outage),
+        rekey: at_least_a_second(bond, "key_rotation")?.unwrap_or(default.rekey),
+    })
+}
+
+fn read_isolated(section: &Section, lan: &[Interface]) -> Result<Vec<Interface>, Error> {
+    let isolated: Vec<Interface> = section.list("isolated")?;
+    match isolated.iter().find(|one| !lan.iter().any(|inside| inside.matches(&one.0))) {
+        Some(Interface(stray)) => {
+            Err(section.error("isolated", format!("names \"{stray}\", which is not among `interfaces`; add it there")))
+        }
+        None => Ok(isolated),
+    }
+}
+
+fn read_links(top: &Section, lan: &[Interface]) -> Result<Vec<LinkEntry>, Error> {
+    let mut links = Vec::new();
+    for section in top.tables(&LINK, MOST_LINKS)? {
+        let link = LinkEntry::read(&section, &links)?;
+        if link.interface.as_ref().is_some_and(|interface| lan.iter().any(|inside| inside.matches(&interface.0))) {
+            return Err(section.error("interface", "is also under [lan]; an interface faces one way or the other"));
+        }
+        links.push(link);
+    }
+    Ok(links)
+}
+
+fn read_rules(top: &Section, links: &[LinkEntry]) -> Result<Vec<Rule>, Error> {
+    let mut rules = Vec::new();
+    let mut link_sets = std::collections::HashSet::new();
+    for section in top.tables(&RULE, MOST_RULES)? {
+        let rule = Rule::read(&section, links)?;
+        link_sets.extend(rule.links.clone());
+        if link_sets.len() > MOST_LINK_SETS {
+            return Err(section.error("links", format!("makes more than {MOST_LINK_SETS} different lists of links")));
+        }
+        rules.push(rule);
+    }
+    Ok(rules)
+}

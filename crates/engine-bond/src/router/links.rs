@@ -1,0 +1,158 @@
+//! The router's set of links.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bond::{LinkId, LinkState, SessionStats, Time, UpDown};
+use model::engine::{LinkSnapshot, WanLink};
+use model::status::Code;
+use slab::Slab;
+
+use super::link::Link;
+use super::rules::Rules;
+use crate::carrier::{BURST, BURSTS_A_TURN, Inbox};
+use crate::reactor::{Key, Reactor};
+use crate::totals::Totals;
+
+const UPKEEP: Duration = Duration::from_secs(1);
+/// Wire bytes that make the links worth watching for a throttle; keep-alives alone take long to reach it.
+const TRAFFIC: u64 = 8 << 10;
+/// Names of departed links whose byte counts are kept for their return.
+const MAX_DEPARTED: usize = 1024;
+
+pub struct Links {
+    links: Slab<Link>,
+    departed: HashMap<String, UpDown<u64>>,
+    inbox: Inbox,
+    burst: Box<[u8]>,
+    next_upkeep: Time,
+    wire_at_upkeep: u64,
+}
+
+impl Links {
+    pub fn new() -> Self {
+        Self {
+            links: Slab::new(),
+            departed: HashMap::new(),
+            inbox: Inbox::new(),
+            burst: vec![0; BURST].into(),
+            next_upkeep: Time::ZERO,
+            wire_at_upkeep: 0,
+        }
+    }
+
+    pub fn apply(
+        &mut self,
+        reactor: &mut Reactor,
+        bond: &mut bond::Router,
+        wanted: Vec<WanLink>,
+        hub: &[SocketAddr],
+        rules: &Rules,
+    ) {
+        self.retain(reactor, bond, |link| wanted.iter().any(|settings| settings.bond.name == link.name()));
+        let mut left_out = Vec::new();
+        for mut settings in wanted {
+            settings.bond.labels = rules.labels(&settings);
+            let name = settings.bond.name.clone();
+            if let Some((_, link)) = self.links.iter_mut().find(|(_, link)| link.name() == name) {
+                link.update(reactor, bond, settings, hub);
+            } else if let Ok(link) = Link::new(reactor, bond, self.links.vacant_key(), settings, hub) {
+                self.links.insert(link);
+            } else {
+                left_out.push(name);
+            }
+        }
+        if left_out.is_empty() {
+            reactor.journal.clear(Code::TooManyLinks);
+        } else {
+            let (limit, names) = (bond::MAX_LINKS, left_out.join(", "));
+            reactor
+                .journal
+                .raise(Code::TooManyLinks, format!("a bond holds {limit} links, so these are not used: {names}"));
+        }
+        self.schedule_upkeep(reactor);
+    }
+
+    pub fn clear(&mut self, reactor: &mut Reactor, bond: &mut bond::Router) {
+        self.retain(reactor, bond, |_| false);
+    }
+
+    fn retain(&mut self, reactor: &mut Reactor, bond: &mut bond::Router, keep: impl Fn(&Link) -> bool) {
+        let gone: Vec<_> = self.links.iter().filter(|(_, link)| !keep(link)).map(|(slot, _)| slot).collect();
+        for slot in gone {
+            let link = self.links.remove(slot);
+            if self.departed.len() < MAX_DEPARTED || self.departed.contains_key(link.name()) {
+                let total = self.departed.entry(link.name().into()).or_default();
+                total.up += link.wire_bytes().up;
+                total.down += link.wire_bytes().down;
+            }
+            link.close(reactor, bond);
+        }
+    }
+
+    pub fn receive_udp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router, slot: usize) {
+        if self.links.get_mut(slot).is_some_and(|link| link.receive_udp(reactor, bond, &mut self.inbox)) {
+            reactor.defer(Key::Link(slot));
+        }
+    }
+
+    pub fn serve_tcp(&mut self, reactor: &mut Reactor, bond: &mut bond::Router, slot: usize) {
+        if let Some(link) = self.links.get_mut(slot) {
+            link.serve_tcp(reactor, bond);
+        }
+    }
+
+    /// Sends a turn's worth of packets, and returns whether there may be more.
+    pub fn transmit(&mut self, reactor: &mut Reactor, bond: &mut bond::Router) -> bool {
+        if self.wire_total().abs_diff(self.wire_at_upkeep) >= TRAFFIC {
+            self.schedule_upkeep(reactor);
+        }
+        for _ in 0..BURSTS_A_TURN {
+            let Some(transmit) = bond.poll_transmit(reactor.tick(), &mut self.burst) else { return false };
+            if let Some((_, link)) = self.links.iter_mut().find(|(_, link)| link.carries(transmit.link)) {
+                link.send(reactor, bond, transmit.link, &self.burst[..transmit.len], transmit.segment);
+            }
+        }
+        true
+    }
+
+    pub fn state_changed(&mut self, reactor: &mut Reactor, id: LinkId, state: LinkState) {
+        if let Some((_, link)) = self.links.iter_mut().find(|(_, link)| link.carries(id)) {
+            link.state_changed(reactor, id, state);
+            self.schedule_upkeep(reactor);
+        }
+    }
+
+    fn wire_total(&self) -> u64 {
+        self.links.iter().map(|(_, link)| link.wire_bytes()).map(|wire| wire.up + wire.down).sum()
+    }
+
+    fn schedule_upkeep(&self, reactor: &mut Reactor) {
+        reactor.wake_at(Key::Upkeep, self.next_upkeep);
+    }
+
+    /// Runs once a second while there is traffic or trouble, and not otherwise.
+    pub fn upkeep(&mut self, reactor: &mut Reactor, bond: &mut bond::Router) {
+        if reactor.now < self.next_upkeep {
+            return self.schedule_upkeep(reactor);
+        }
+        (self.next_upkeep, self.wire_at_upkeep) = (reactor.now + UPKEEP, self.wire_total());
+        let stats = bond.stats(reactor.now);
+        let mut unsettled = false;
+        for (_, link) in &mut self.links {
+            unsettled |= link.upkeep(reactor, bond, &stats);
+        }
+        if unsettled {
+            self.schedule_upkeep(reactor);
+        }
+    }
+
+    pub fn snapshot(&self, stats: &SessionStats, totals: &Totals) -> Vec<LinkSnapshot> {
+        let earlier = |link: &Link| self.departed.get(link.name()).copied().unwrap_or_default();
+        self.links
+            .iter()
+            .filter_map(|(_, link)| link.snapshot(stats, earlier(link), totals.of(link.name()).resent))
+            .collect()
+    }
+}

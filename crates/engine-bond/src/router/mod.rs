@@ -1,0 +1,261 @@
+//! The router's side: flows from the LAN go into one session, whose packets go out on the links.
+
+mod admission;
+mod associations;
+mod datagrams;
+mod fallback;
+mod flows;
+mod forwards;
+mod intercept;
+mod lans;
+mod link;
+mod links;
+mod names;
+mod pings;
+mod proxy_port;
+mod rules;
+mod run;
+
+use std::time::Duration;
+
+use bond::address::{Address, FEATURE_IPV6};
+use bond::{Event, GateKey, PublicKey, RouterConfig, SecretKey, Time};
+use model::engine::{HubTarget, Notice, RouterSettings, RouterSetup, SessionSnapshot, Snapshot};
+use model::status::Code;
+
+use super::reactor::{Key, Reactor, Ready, Role};
+use super::totals::Totals;
+use super::{Error, refusal, report, usage};
+use flows::Flows;
+use forwards::Forwards;
+use intercept::Interception;
+use links::Links;
+use proxy_port::ProxyPort;
+use rules::Rules;
+
+/// How long the hub's word that it is busy holds; it repeats it every second.
+const BUSY_NOTICE_LIFE: Duration = Duration::from_secs(3);
+
+pub struct Router {
+    key: SecretKey,
+    limits: bond::Limits,
+    options: bond::Options,
+    /// Absent until the first settings, when `bond` is only a stand-in.
+    hub: Option<(PublicKey, GateKey)>,
+    bond: bond::Router,
+    reachable: bool,
+    has_had_session: bool,
+    hub_is_busy_until: Time,
+    totals: Totals,
+    /// What the sessions with earlier hubs counted.
+    earlier_handshakes: u64,
+    earlier_dropped: bond::DropCounters,
+    links: Links,
+    flows: Flows,
+    forwards: Forwards,
+    interception: Option<Interception>,
+    proxy_port: ProxyPort,
+    tun_reader: proxy::packet::Reader,
+}
+
+impl Router {
+    pub fn new(reactor: &mut Reactor, setup: RouterSetup) -> Result<Self, Error> {
+        proxy::socket::raise_descriptor_limit()?;
+        let intercept = setup.intercept.as_ref();
+        let options = bond::Options::default();
+        Ok(Self {
+            bond: new_bond(reactor, &setup.key, (setup.key.public(), setup.key.gate()), options, setup.limits),
+            key: setup.key,
+            limits: setup.limits,
+            options,
+            hub: None,
+            reachable: false,
+            has_had_session: false,
+            hub_is_busy_until: Time::ZERO,
+            totals: Totals::default(),
+            earlier_handshakes: 0,
+            earlier_dropped: bond::DropCounters::default(),
+            links: Links::new(),
+            flows: Flows::new(intercept.map(|intercept| intercept.mark)),
+            forwards: Forwards::new(intercept.map(|intercept| intercept.forward_mark)),
+            interception: intercept.map(|intercept| Interception::new(reactor, intercept)).transpose()?,
+            proxy_port: ProxyPort::default(),
+            tun_reader: proxy::packet::Reader::default(),
+        })
+    }
+
+    fn change_hub(&mut self, reactor: &mut Reactor, hub: (PublicKey, GateKey)) {
+        self.reset_flows(reactor);
+        self.links.transmit(reactor, &mut self.bond);
+        self.links.clear(reactor, &mut self.bond);
+        let last = self.bond.stats(reactor.now);
+        self.earlier_handshakes += last.handshakes;
+        self.earlier_dropped = self.earlier_dropped + last.dropped;
+        self.totals.read(self.bond.session(), &mut reactor.journal);
+        self.totals.restart();
+        self.bond = new_bond(reactor, &self.key, hub.clone(), self.options, self.limits);
+        self.hub = Some(hub);
+        self.has_had_session = false;
+        self.set_reachable(reactor, false);
+        reactor.journal.clear(Code::HubIncompatible);
+    }
+
+    fn set_reachable(&mut self, reactor: &Reactor, reachable: bool) {
+        if std::mem::replace(&mut self.reachable, reachable) != reachable {
+            reactor.journal.tell(Notice::HubReachable(reachable));
+        }
+    }
+
+    /// Returns whether there were any.
+    fn serve_events(&mut self, reactor: &mut Reactor) -> bool {
+        let mut any = false;
+        while let Some(event) = self.bond.session().poll_event() {
+            self.serve_event(reactor, event);
+            any = true;
+        }
+        any
+    }
+
+    fn serve_event(&mut self, reactor: &mut Reactor, event: Event) {
+        let session = self.bond.session();
+        match event {
+            Event::Established { features } => {
+                reactor.journal.clear(Code::HubIncompatible);
+                if std::mem::replace(&mut self.has_had_session, true) {
+                    reactor.journal.tell(Notice::HubRestarted);
+                }
+                reactor.journal.tell(Notice::HubHasIpv6(features & FEATURE_IPV6 != 0));
+                self.forwards.request(reactor, session);
+            }
+            Event::Incompatible { oldest, newest } => reactor.journal.raise(
+                Code::HubIncompatible,
+                format!(
+                    "the hub speaks only protocol versions {oldest} to {newest}; upgrade the older of the two ends"
+                ),
+            ),
+            Event::Reachable(reachable) => self.set_reachable(reactor, reachable),
+            Event::Link { link, state } => self.links.state_changed(reactor, link, state),
+            Event::Opened { flow, opening } => match Address::of(&opening) {
+                Some(Address::Call { protocol, port, caller }) => {
+                    let call = forwards::Call { flow, protocol, port, caller };
+                    if let Err(code) = self.forwards.answer(reactor, session, &mut self.flows, call) {
+                        session.reset(flow, code);
+                    }
+                }
+                Some(Address::Features(features)) => {
+                    reactor.journal.tell(Notice::HubHasIpv6(features & FEATURE_IPV6 != 0));
+                    session.reset(flow, bond::ResetCode::RESET);
+                }
+                Some(Address::Busy) => {
+                    self.hub_is_busy_until = reactor.now + BUSY_NOTICE_LIFE;
+                    session.reset(flow, bond::ResetCode::RESET);
+                }
+                _ => session.reset(flow, refusal::UNSUPPORTED),
+            },
+            _ => {
+                if !self.flows.handle_event(reactor, session, &event) {
+                    self.forwards.handle_event(reactor, &event);
+                }
+            }
+        }
+    }
+}
+
+fn new_bond(
+    reactor: &Reactor,
+    key: &SecretKey,
+    (hub, gate): (PublicKey, GateKey),
+    options: bond::Options,
+    limits: bond::Limits,
+) -> bond::Router {
+    let (key, fast_aes, seed) = (key.clone(), super::has_fast_aes(), rand::random());
+    bond::Router::new(reactor.now, RouterConfig { key, hub, gate, options, limits, fast_aes, seed })
+}
+
+impl Role for Router {
+    type Settings = RouterSettings;
+
+    fn apply(&mut self, reactor: &mut Reactor, settings: RouterSettings) -> Result<(), Error> {
+        let names_a_lan = settings.rules.iter().any(|rule| !rule.interfaces.is_empty());
+        let names_a_destination = settings.rules.iter().any(|rule| !rule.destinations.is_empty());
+        // All that can fail comes first.
+        let rules = Rules::new(settings.rules)?;
+        self.proxy_port.listen(reactor, settings.proxy)?;
+        pings::set_device(reactor, &mut self.flows.datagrams.tun, settings.tun);
+
+        if std::mem::replace(&mut self.options, settings.options) != self.options {
+            self.bond.set_options(reactor.now, self.options);
+        }
+        let HubTarget { key, gate, addresses } = settings.hub;
+        let hub = (key, gate);
+        if self.hub.as_ref() != Some(&hub) {
+            self.change_hub(reactor, hub);
+        }
+        self.links.apply(reactor, &mut self.bond, settings.links, &addresses, &rules);
+        self.flows.admission.look_up_lans(names_a_lan);
+        self.flows.resolves_names = names_a_destination;
+        self.flows.set_rules(self.bond.session(), rules);
+        self.forwards.set(reactor, self.bond.session(), settings.forwards);
+        if self.has_had_session {
+            self.forwards.request(reactor, self.bond.session());
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, reactor: &mut Reactor, key: Key, ready: Ready) {
+        let (session, flows) = (self.bond.session(), &mut self.flows);
+        match (key, &self.interception) {
+            (Key::Link(slot), _) => self.links.receive_udp(reactor, &mut self.bond, slot),
+            (Key::Carrier(slot), _) => self.links.serve_tcp(reactor, &mut self.bond, slot),
+            (Key::Upkeep, _) => self.links.upkeep(reactor, &mut self.bond),
+            (Key::Stream(_, slot), _) => flows.streams.handle(reactor, session, slot, ready),
+            (Key::Datagrams(slot), _) => flows.datagrams.handle(reactor, session, slot),
+            (Key::InterceptedTcp(family), Some(ports)) => ports.accept(reactor, session, flows, family),
+            (Key::InterceptedUdp(family), Some(ports)) => ports.receive(reactor, session, flows, family),
+            (Key::Tun, _) => pings::receive(reactor, session, flows, &mut self.tun_reader),
+            (Key::ProxyListener, _) => self.proxy_port.accept(reactor),
+            (Key::ProxyClient(slot), _) => self.proxy_port.handle(reactor, session, flows, slot),
+            (Key::Forwards, _) if self.has_had_session => self.forwards.request(reactor, session),
+            _ => {}
+        }
+        self.serve_events(reactor);
+    }
+
+    fn flush(&mut self, reactor: &mut Reactor) {
+        if self.bond.poll_timeout().is_some_and(|deadline| deadline <= reactor.now) {
+            self.bond.handle_timeout(reactor.now);
+        }
+        self.serve_events(reactor);
+        let has_more = self.links.transmit(reactor, &mut self.bond);
+        self.totals.read_if_due(reactor.now, self.bond.session(), &mut reactor.journal);
+        if self.serve_events(reactor) || has_more {
+            reactor.defer(Key::Session(0));
+        } else if let Some(deadline) = self.bond.poll_timeout() {
+            reactor.wake_at(Key::Session(0), deadline);
+        }
+    }
+
+    fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot {
+        let mut stats = self.bond.stats(reactor.now);
+        stats.handshakes += self.earlier_handshakes;
+        let dropped = self.earlier_dropped + stats.dropped;
+        self.totals.read(self.bond.session(), &mut reactor.journal);
+        let links = self.links.snapshot(&stats, &self.totals);
+        let usages = self.flows.streams.usages().chain(self.flows.datagrams.usages());
+        let (flows, devices) = usage::busiest(reactor.now, busiest, usages);
+        let session = SessionSnapshot { links, flows, devices, ..report::session(&stats) };
+        let hub_is_busy = reactor.now < self.hub_is_busy_until;
+        Snapshot {
+            sessions: vec![session],
+            counters: report::with_drops(reactor.journal.counters, dropped),
+            hub_is_busy,
+            proxy: self.proxy_port.address(),
+            ..Snapshot::default()
+        }
+    }
+
+    fn reset_flows(&mut self, reactor: &mut Reactor) {
+        self.flows.reset_all(self.bond.session());
+        self.forwards.set(reactor, self.bond.session(), Vec::new());
+    }
+}

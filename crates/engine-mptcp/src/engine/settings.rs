@@ -1,0 +1,58 @@
+//! What this engine takes of the supervisor's settings.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use model::Tier;
+use model::engine::WanLink;
+
+use crate::wireguard::Key;
+
+pub struct RouterSetup {
+    pub key: Key,
+    pub state_dir: PathBuf,
+    /// The most TCP connections, and separately the most UDP and ping flows.
+    pub most_flows: usize,
+    /// Reach IPv4 servers that speak MPTCP themselves without the hub.
+    pub direct: bool,
+}
+
+pub struct HubSetup {
+    pub key: Key,
+    pub state_dir: PathBuf,
+    pub listen: SocketAddr,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct LinkSettings {
+    pub name: String,
+    pub device: Option<String>,
+    pub mark: Option<u32>,
+    /// Changes when the link needs a fresh socket.
+    pub generation: u64,
+    pub mtu: Option<u16>,
+    /// The hub's addresses that this link has a route to, tried in turn.
+    pub hub_addresses: Vec<SocketAddr>,
+    /// Used only while no other link works.
+    pub backup: bool,
+    /// Of the backup links that work, only the cheapest are used.
+    pub cost: u8,
+    /// A link that is not enabled sends nothing.
+    pub enabled: bool,
+}
+
+impl LinkSettings {
+    pub fn new(link: &WanLink, hub: &[SocketAddr]) -> Self {
+        Self {
+            name: link.bond.name.clone(),
+            device: link.device.clone(),
+            mark: link.mark,
+            generation: link.generation,
+            mtu: link.mtu,
+            hub_addresses: link.hub_addresses(hub),
+            backup: link.bond.tier == Tier::Backup,
+            cost: link.bond.cost,
+            enabled: link.bond.enabled,
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! The seam between the supervisor and whichever engine carries the flows.
+//!
+//! The supervisor starts an engine as a router or as a hub, hands it the whole desired state at each change, and hears
+//! back through [`Notice`]s and [`Snapshot`]s.
+
+mod report;
+mod settings;
+
+pub use report::*;
+pub use settings::*;
+
+/// Each engine has its own errors, which the supervisor only shows.
+pub type Error = Box<dyn std::error::Error + Send + Sync>;
+
+/// Called on the data path, so it must not block.
+pub type Notify = Box<dyn Fn(Notice) + Send>;
+
+/// A running data path. Dropping it resets its flows and removes what it installed.
+pub trait Engine<Settings> {
+    /// Moves to this state, disturbing only what differs.
+    fn apply(&self, settings: Settings) -> Result<(), Error>;
+
+    /// With `busiest` above zero, that many flows and devices are listed, at the cost of a visit to every flow.
+    fn snapshot(&self, busiest: usize) -> Result<Snapshot, Error>;
+}

@@ -1,0 +1,165 @@
+//! What the supervisor tells the data path, as plain values that owe nothing to the config file.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+
+use crate::{CarrierChoice, GateKey, Limits, LinkSettings, Options, Priority, Protocol, PublicKey, SecretKey};
+
+/// The name by which a router reaches its hub's speed test.
+pub const SPEEDTEST_HOST: &str = "speedtest.invalid";
+
+/// What a router is started with and keeps until it stops.
+pub struct RouterSetup {
+    pub key: SecretKey,
+    pub limits: Limits,
+    /// Absent without root.
+    pub intercept: Option<Intercept>,
+    pub pin_to_core: Option<usize>,
+}
+
+/// The data path's half of what the firewall and routes were set up for.
+pub struct Intercept {
+    /// Where TPROXY delivers TCP and UDP, on 127.0.0.1 and ::1.
+    pub port: u16,
+    /// Set on every socket that faces the LAN, so that its packets are not intercepted again.
+    pub mark: u32,
+    /// Set instead on those of port forwards, whose replies the firewall must bring back.
+    pub forward_mark: u32,
+}
+
+/// Everything about a router that can change while it runs. Flows survive every change but that of the hub's key.
+pub struct RouterSettings {
+    pub hub: HubTarget,
+    /// The links that exist and may be used now. One that is left out has its data resent on the others.
+    pub links: Vec<WanLink>,
+    pub rules: Vec<Rule>,
+    pub forwards: Vec<Forward>,
+    /// Where to serve SOCKS5 and HTTP, both on one port.
+    pub proxy: Option<SocketAddr>,
+    /// A non-blocking TUN without packet information, to which ping and other IP protocols are routed.
+    pub tun: Option<Arc<OwnedFd>>,
+    pub options: Options,
+}
+
+impl RouterSettings {
+    /// With no links, and nothing else set.
+    pub fn new(hub: HubTarget) -> Self {
+        let (links, rules, forwards, proxy, tun, options) = Default::default();
+        Self { hub, links, rules, forwards, proxy, tun, options }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub struct HubTarget {
+    pub key: PublicKey,
+    pub gate: GateKey,
+    /// Each link tries in turn those for which it has a route.
+    pub addresses: Vec<SocketAddr>,
+}
+
+/// One of a router's links: how its packets leave the machine, and what the owner chose for it.
+#[derive(Clone, PartialEq)]
+pub struct WanLink {
+    /// The interface to bind to.
+    pub device: Option<String>,
+    /// Changes when the interface is made again or its addresses change; the link then gets a fresh socket.
+    pub generation: u64,
+    /// The mark that selects this link's routing table.
+    pub mark: Option<u32>,
+    /// Whether the link has a route for IPv4, and for IPv6.
+    pub ipv4: bool,
+    pub ipv6: bool,
+    /// The interface's MTU, above which no probe is sent.
+    pub mtu: Option<u16>,
+    /// Replaces the hub's addresses on this link.
+    pub hub_address: Option<SocketAddr>,
+    /// Where this link looks for the hub, before the addresses that all links share.
+    pub hub_candidates: Vec<SocketAddr>,
+    pub carrier: CarrierChoice,
+    /// Its name must be unique among the links. The data path fills in the carrier, the overhead and the
+    /// labels, and lowers `max_packet` to fit the MTU.
+    pub bond: LinkSettings,
+}
+
+impl WanLink {
+    /// A plain socket, which goes wherever the system routes it.
+    pub fn unbound(bond: LinkSettings) -> Self {
+        let (device, generation, mark, mtu, hub_address, hub_candidates, carrier) = Default::default();
+        Self { device, generation, mark, ipv4: true, ipv6: true, mtu, hub_address, hub_candidates, carrier, bond }
+    }
+
+    /// Where this link may reach a hub that has these addresses.
+    pub fn hub_addresses(&self, hub: &[SocketAddr]) -> Vec<SocketAddr> {
+        let shared = hub.iter().filter(|address| !self.hub_candidates.contains(address));
+        let routed = self
+            .hub_candidates
+            .iter()
+            .chain(shared)
+            .copied()
+            .filter(|address| if address.is_ipv4() { self.ipv4 } else { self.ipv6 });
+        self.hub_address.map_or_else(|| routed.collect(), |own| vec![own])
+    }
+}
+
+/// A flow matches if it meets every condition; an empty list is no condition. For each of the
+/// settings, the first matching rule that has it decides.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rule {
+    pub protocols: Vec<Protocol>,
+    /// The port at the far end, or for a forward the port on the LAN.
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub sources: Vec<IpNet>,
+    pub destinations: Vec<IpNet>,
+    /// Indices of LAN interfaces. Give `[0]` for a name that does not exist now, which matches nothing.
+    pub interfaces: Vec<u32>,
+    pub dscp: Vec<u8>,
+
+    pub priority: Option<Priority>,
+    pub replicate: Option<bool>,
+    /// The links allowed, as globs over their names and devices.
+    pub links: Option<Vec<String>>,
+    pub block: Option<bool>,
+}
+
+/// A port of the hub that leads to a device on the LAN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Forward {
+    /// TCP or UDP.
+    pub protocol: Protocol,
+    pub hub_port: u16,
+    pub to: SocketAddr,
+}
+
+/// What a hub is started with and keeps until it stops.
+pub struct HubSetup {
+    pub key: SecretKey,
+    /// `[::]` also takes IPv4, and falls back to it on a host without IPv6.
+    pub listen: SocketAddr,
+    pub pin_to_core: Option<usize>,
+}
+
+/// Everything about a hub that can change while it runs.
+#[derive(Clone, Default)]
+pub struct HubSettings {
+    /// A router that is left out loses its session and its flows at once.
+    pub routers: Vec<RouterGrant>,
+    /// Destinations opened to routers, though private; and those closed, though public.
+    pub allow: Vec<IpNet>,
+    pub deny: Vec<IpNet>,
+    /// Where TCP flows to [`SPEEDTEST_HOST`] lead, whatever the guard says.
+    pub speedtest: Option<SocketAddr>,
+    /// For each router, from its next session on. A router has no more sockets than flows.
+    pub limits: Limits,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct RouterGrant {
+    pub name: String,
+    pub key: PublicKey,
+    /// The ports of the hub that this router may forward, over TCP and UDP.
+    pub ports: Vec<RangeInclusive<u16>>,
+}

@@ -1,0 +1,19 @@
+//! The words that the other crates share: addresses, units, settings, reports, status, and the trait that an engine
+//! meets. Nothing here does I/O.
+#![forbid(unsafe_code)]
+
+mod address;
+mod choice;
+pub mod engine;
+mod keys;
+mod names;
+mod settings;
+pub mod status;
+pub mod time;
+pub mod units;
+
+pub use address::*;
+pub use keys::*;
+pub use names::*;
+pub use settings::*;
+pub use time::Time;

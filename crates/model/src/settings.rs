@@ -1,0 +1,227 @@
+//! What the owner can choose. The router chooses; its choices reach the hub and apply in both directions.
+
+use std::time::Duration;
+
+use crate::choice::choice;
+
+choice! {
+    Role { Router: "router", Hub: "hub" }
+}
+
+choice! {
+    /// What carries flows between router and hub.
+    EngineKind { Bond: "bond", Mptcp: "mptcp" }
+}
+
+impl EngineKind {
+    /// The most links that a router with this engine can use. For the bond, each may need two of the protocol's 64:
+    /// one for each carrier. Many kernels have no more than eight MPTCP endpoints.
+    pub const fn most_links(self) -> usize {
+        match self {
+            Self::Bond => 32,
+            Self::Mptcp => 8,
+        }
+    }
+}
+
+choice! {
+    /// What becomes of new connections while no hub answers.
+    WithoutHub {
+        /// They are accepted, and cross once a hub answers.
+        Wait: "wait",
+        Direct: "direct",
+        Block: "block",
+    }
+}
+
+choice! {
+    CarrierChoice {
+        /// UDP, and TCP while UDP is blocked or throttled.
+        Auto: "auto",
+        Udp: "udp",
+        Tcp: "tcp",
+    }
+}
+
+choice! {
+    Profile { Standard: "standard", Iridium: "iridium" }
+}
+
+choice! {
+    /// How often a quota starts again.
+    Cycle { Month: "month", Week: "week", Day: "day" }
+}
+
+/// What one end of a session may hold. The two ends use the lower of their values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub flows: u32,
+    /// Bytes of flow data in each direction, beyond a small floor for each flow.
+    pub memory: u64,
+}
+
+impl Limits {
+    /// In whole units of the wire, so that both ends count alike.
+    pub fn lower(self, other: Limits) -> Limits {
+        Limits { flows: self.flows.min(other.flows), memory: self.memory.min(other.memory) >> 10 << 10 }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Limits { flows: 16_384, memory: 64 << 20 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    pub mode: Mode,
+    pub scheduler: SchedulerKind,
+    pub congestion: CongestionKind,
+    /// How long flows outlive a total outage.
+    pub outage: Duration,
+    /// Keys older than this are replaced once they are used; heavy traffic replaces them sooner.
+    pub rekey: Duration,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Options {
+            mode: Mode::default(),
+            scheduler: SchedulerKind::default(),
+            congestion: CongestionKind::default(),
+            outage: Duration::from_secs(30 * 60),
+            rekey: Duration::from_secs(60 * 60),
+        }
+    }
+}
+
+choice! {
+    Mode {
+        Balanced = 0: "balanced",
+        /// Keeps a longer queue on each link, and duplicates nothing for the sake of latency.
+        Speed = 1: "speed",
+        /// Replicates whatever is sparse.
+        Reliable = 2: "reliable",
+        /// Uses the fewest and cheapest links that meet the demand.
+        Economy = 3: "economy",
+    }
+}
+
+choice! {
+    SchedulerKind {
+        /// By expected arrival.
+        Arrival = 0: "arrival",
+        Boost = 1: "boost",
+        MinRtt = 2: "minrtt",
+        RoundRobin = 3: "round-robin",
+        Redundant = 4: "redundant",
+        Otias = 5: "otias",
+    }
+}
+
+choice! {
+    CongestionKind {
+        /// Paces at the delivery rate and holds the link's queue to a small target.
+        Taut = 0: "taut",
+        Cubic = 1: "cubic",
+        Lia = 2: "lia",
+        Olia = 3: "olia",
+        Balia = 4: "balia",
+        Wvegas = 5: "wvegas",
+    }
+}
+
+choice! {
+    /// When a link carries traffic.
+    Tier {
+        Always = 0: "always",
+        /// Only when the others are full.
+        Overflow = 1: "overflow",
+        /// Only when the others are dead.
+        Backup = 2: "backup",
+    }
+}
+
+choice! {
+    /// What the driver sends a link's packets over.
+    Carrier {
+        Udp = 0: "udp",
+        /// Reliable and congestion-controlled already: nothing is resent on it while it lives, and the
+        /// driver tells the session when the socket is full.
+        Tcp = 1: "tcp",
+    }
+}
+
+choice! {
+    Priority {
+        /// Ahead of bulk while the flow is sparse, and bulk otherwise.
+        Normal = 0: "normal",
+        High = 1: "high",
+        Low = 2: "low",
+    }
+}
+
+/// A value for each direction of a link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UpDown<T> {
+    /// From router to hub.
+    pub up: T,
+    pub down: T,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkSettings {
+    /// Shown in the hub's status; cut to 32 bytes.
+    pub name: String,
+    pub carrier: Carrier,
+    pub tier: Tier,
+    /// Orders the links of one tier, lowest first. For [`Tier::Always`] it does so only in [`Mode::Economy`].
+    pub cost: u8,
+    /// A link that is not enabled drains, and then sends nothing but answers.
+    pub enabled: bool,
+    /// The largest UDP payload that the device takes. What the path takes is probed, up to this.
+    pub max_packet: u16,
+    /// IP and UDP header bytes around each packet, which count towards rates and wire bytes.
+    pub overhead: u8,
+    /// Bits a second, as IP bytes, never exceeded.
+    pub cap: UpDown<Option<u64>>,
+    /// Bits a second, as IP bytes. The link is paced at this rate instead of having its rate measured.
+    pub known_rate: UpDown<Option<u64>>,
+    /// Every byte counts: no padding, no MTU probes, few acknowledgements and long timers.
+    pub thrifty: bool,
+    /// Wire bytes a day, both directions together, spent on watching the link while it carries nothing.
+    pub idle_budget: Option<u64>,
+    /// Bit `n` is set when flows with the label `n` may use this link.
+    pub labels: u64,
+}
+
+impl LinkSettings {
+    /// An ordinary IPv4 link with an MTU of 1,500 bytes.
+    pub fn new(name: impl Into<String>) -> LinkSettings {
+        LinkSettings {
+            name: name.into(),
+            carrier: Carrier::Udp,
+            tier: Tier::Always,
+            cost: 0,
+            enabled: true,
+            max_packet: 1472,
+            overhead: 28,
+            cap: UpDown::default(),
+            known_rate: UpDown::default(),
+            thrifty: false,
+            idle_budget: None,
+            labels: 0,
+        }
+    }
+
+    /// The `iridium` profile: 550-byte packets at 2.4 kbit/s.
+    pub fn iridium(name: impl Into<String>) -> LinkSettings {
+        LinkSettings {
+            max_packet: 550 - 28,
+            known_rate: UpDown { up: Some(2400), down: Some(2400) },
+            thrifty: true,
+            ..LinkSettings::new(name)
+        }
+    }
+}

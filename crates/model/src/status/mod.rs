@@ -1,0 +1,291 @@
+//! What `hawser status --json` prints. Fields and codes may be added to a version, but never changed or removed.
+//!
+//! "Up" is from router to hub and "down" from hub to router, at whichever end the status is taken.
+
+mod text;
+mod warning;
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+pub use text::table;
+pub use warning::{Code, Warning};
+
+use crate::{Carrier, CongestionKind, EngineKind, Mode, Role, SchedulerKind, Tier};
+
+pub const VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub version: u32,
+    /// The version of the running program.
+    pub software: String,
+    pub role: Role,
+    pub engine: EngineKind,
+    pub name: Option<String>,
+    pub state: State,
+    pub uptime_s: u64,
+    /// On a router, the hub in use or being tried.
+    pub hub: Option<Hub>,
+    /// Where a hub listens.
+    pub listen: Option<SocketAddr>,
+    /// Where a router serves SOCKS5 and HTTP.
+    pub proxy: Option<SocketAddr>,
+    /// Where the status page and the metrics are served.
+    pub web: Option<SocketAddr>,
+    pub intercepting: bool,
+    /// On a hub, the totals over all routers, with no links of its own.
+    #[serde(flatten)]
+    pub bond: Bond,
+    /// The LAN's busiest devices; empty on a hub, which does not learn their addresses.
+    pub devices: Vec<Device>,
+    /// Every router that a hub has invited.
+    pub routers: Vec<Router>,
+    /// The share of a core that the data path uses, from 0 to 1.
+    pub processor: f64,
+    pub counters: Counters,
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum State {
+    /// No hub answers, and new connections wait for one.
+    #[default]
+    Connecting,
+    Connected,
+    /// No hub answers, and new connections leave by one link, unbonded.
+    Direct,
+    /// No hub answers, and new connections are refused.
+    Blocked,
+    /// The state of every hub.
+    Serving,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hub {
+    /// As the config has it.
+    pub endpoint: String,
+    /// Its place among the config's hubs, from 0.
+    pub index: usize,
+    pub addresses: Vec<SocketAddr>,
+    pub reachable: bool,
+    /// Whether it reaches IPv6 destinations; unknown until it has answered.
+    pub ipv6: Option<bool>,
+}
+
+/// The links and flows between one router and its hub.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Bond {
+    pub session: Option<Session>,
+    pub up: Traffic,
+    pub down: Traffic,
+    pub limit: Option<Limit>,
+    pub links: Vec<Link>,
+    pub flows: Flows,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Session {
+    pub cipher: Option<String>,
+    pub mode: Mode,
+    pub scheduler: SchedulerKind,
+    pub congestion: CongestionKind,
+    /// Key rotations included.
+    pub handshakes: u64,
+    /// Flow data held at this end, and the part of it that waits for earlier data.
+    pub buffered_bytes: u64,
+    pub out_of_order_bytes: u64,
+}
+
+/// Wire bytes in one direction.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub bytes: u64,
+    /// Over the last second.
+    pub rate_bps: u64,
+    /// Over `history_bps`.
+    pub mean_bps: u64,
+    /// One rate for each of the last 30 seconds, oldest first; fewer just after the start.
+    pub history_bps: Vec<u64>,
+}
+
+impl Traffic {
+    pub fn new(bytes: u64, history_bps: Vec<u64>) -> Self {
+        let mean_bps = history_bps.iter().sum::<u64>().checked_div(history_bps.len() as u64).unwrap_or(0);
+        Self { bytes, rate_bps: history_bps.last().copied().unwrap_or(0), mean_bps, history_bps }
+    }
+
+    /// Adds histories by their newest ends, since a new link's is short.
+    pub fn total<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let (mut bytes, mut rates) = (0, Vec::new());
+        for part in parts {
+            bytes += part.bytes;
+            rates.resize(rates.len().max(part.history_bps.len()), 0);
+            rates.iter_mut().zip(part.history_bps.iter().rev()).for_each(|(sum, rate)| *sum += rate);
+        }
+        rates.reverse();
+        Self::new(bytes, rates)
+    }
+}
+
+/// What holds the bond back now.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limit {
+    pub code: LimitCode,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LimitCode {
+    /// Nothing: the applications ask for no more.
+    Demand,
+    Links,
+    /// The links are full, and one is held to its configured cap.
+    Cap,
+    Processor,
+    Memory,
+    NoHub,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Link {
+    pub name: String,
+    pub interface: Option<String>,
+    pub state: LinkState,
+    pub reason: Reason,
+    /// The reason in words, which may change.
+    pub detail: String,
+    pub tier: Tier,
+    /// Its settings on the router suggest that its bytes cost money.
+    pub metered: bool,
+    pub carrier: Option<Carrier>,
+    /// The far end: the hub as a router sees it, and the link's public address as a hub sees it.
+    pub remote: Option<SocketAddr>,
+    pub mtu: Option<u16>,
+    pub rtt_ms: Option<f64>,
+    pub min_rtt_ms: Option<f64>,
+    /// The recent share of packets lost in the worse direction, from 0 to 1.
+    pub loss: f64,
+    pub up: Direction,
+    pub down: Direction,
+    /// Data that this end sent on the link for a second time.
+    pub resent_bytes: u64,
+    pub quota: Option<Quota>,
+}
+
+impl Link {
+    pub fn set(&mut self, reason: Reason, detail: impl Into<String>) {
+        use Reason::*;
+        self.state = match reason {
+            Delivering => LinkState::Healthy,
+            Overdue | Lossy => LinkState::Failing,
+            Joining | Silent | HubSilent | Absent | Down | NoRoute | Error => LinkState::Failed,
+            Tier | Economy | Off | Quota => LinkState::Standby,
+        };
+        (self.reason, self.detail) = (reason, detail.into());
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LinkState {
+    Healthy,
+    Failing,
+    #[default]
+    Failed,
+    Standby,
+}
+
+/// Why a link is in its state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reason {
+    Delivering,
+    Overdue,
+    Lossy,
+    Joining,
+    Silent,
+    /// No link gets an answer, so this one may be sound.
+    HubSilent,
+    #[default]
+    Absent,
+    Down,
+    NoRoute,
+    Error,
+    Tier,
+    Economy,
+    Off,
+    Quota,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Direction {
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    /// Unknown until the link has been filled once.
+    pub capacity_bps: Option<u64>,
+    pub cap_bps: Option<u64>,
+    pub full: bool,
+    pub loss: f64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quota {
+    pub used_bytes: u64,
+    pub limit_bytes: u64,
+    /// The next billing day, as `YYYY-MM-DD` in UTC; unknown while the clock is unset.
+    pub resets: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Flows {
+    pub open: usize,
+    pub busiest: Vec<Flow>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Flow {
+    pub protocol: String,
+    pub source: Option<SocketAddr>,
+    pub destination: String,
+    pub up_bytes: u64,
+    pub down_bytes: u64,
+    /// Both directions together.
+    pub rate_bps: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Device {
+    pub address: IpAddr,
+    pub flows: usize,
+    /// Both directions together.
+    pub rate_bps: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Router {
+    pub name: String,
+    pub connected: bool,
+    #[serde(flatten)]
+    pub bond: Bond,
+}
+
+/// Totals since the start.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counters {
+    pub flows_opened: u64,
+    pub flows_blocked_by_rule: u64,
+    pub flows_refused_by_guard: u64,
+    pub flows_refused_by_limit: u64,
+    pub packets_malformed: u64,
+    pub packets_unauthenticated: u64,
+    pub packets_replayed: u64,
+    pub packets_shed: u64,
+    /// UDP datagrams and pings for which there was no room or no socket.
+    pub datagrams_dropped: u64,
+    /// Packets for the links that the kernel refused to send.
+    #[serde(default)]
+    pub sends_failed: u64,
+}

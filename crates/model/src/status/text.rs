@@ -1,0 +1,215 @@
+//! Status as a person reads it.
+
+use std::fmt::{self, Display, Formatter};
+use std::time::Duration;
+
+use super::{Bond, Link, LinkState, State, Status};
+use crate::Role;
+use crate::units::{Period, Rate, Size};
+
+const UNKNOWN: &str = "-";
+
+impl State {
+    pub const ALL: [Self; 5] = [Self::Connecting, Self::Connected, Self::Direct, Self::Blocked, Self::Serving];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Connecting => "connecting",
+            Self::Connected => "connected",
+            Self::Direct => "direct",
+            Self::Blocked => "blocked",
+            Self::Serving => "serving",
+        }
+    }
+}
+
+impl LinkState {
+    pub const ALL: [Self; 4] = [Self::Healthy, Self::Failing, Self::Failed, Self::Standby];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Failing => "failing",
+            Self::Failed => "failed",
+            Self::Standby => "standby",
+        }
+    }
+}
+
+/// Names come from other machines, and must not reach a terminal as control sequences.
+fn printable(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}
+
+/// Writes aligned columns after a blank line, leaving out those that have nothing to say.
+pub fn table<const N: usize>(
+    f: &mut Formatter<'_>,
+    heads: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> fmt::Result {
+    let mut rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    if rows.is_empty() {
+        return Ok(());
+    }
+    let columns: Vec<_> = (0..N).filter(|&column| rows.iter().any(|row| row[column] != UNKNOWN)).collect();
+    rows.insert(0, heads.map(str::to_owned));
+    let widths: [_; N] = std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max());
+    writeln!(f)?;
+    for row in &rows {
+        let cells = columns.iter().map(|&column| format!("{:1$}", row[column], widths[column].unwrap_or(0)));
+        writeln!(f, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
+    }
+    Ok(())
+}
+
+fn or_unknown(value: Option<impl Display>) -> String {
+    value.map_or(UNKNOWN.to_owned(), |value| value.to_string())
+}
+
+fn link_row(router: Option<&str>, link: &Link) -> [String; 13] {
+    let megabits = |bits: u64| match bits {
+        0 => "0".to_owned(),
+        1..100_000 => format!("{:.4}", bits as f64 / 1e6),
+        _ => format!("{:.1}", bits as f64 / 1e6),
+    };
+    let pair = |down: Option<u64>, up: Option<u64>| match (down, up) {
+        (None, None) => UNKNOWN.to_owned(),
+        _ => format!("{} / {}", or_unknown(down.map(megabits)), or_unknown(up.map(megabits))),
+    };
+    let (down, up) = (&link.down, &link.up);
+    let answered = link.rtt_ms.is_some();
+    let rates = |down, up| pair(answered.then_some(down), answered.then_some(up));
+    [
+        or_unknown(router),
+        link.name.clone(),
+        link.state.name().to_owned(),
+        rates(down.traffic.rate_bps, up.traffic.rate_bps),
+        rates(down.traffic.mean_bps, up.traffic.mean_bps),
+        pair(down.capacity_bps, up.capacity_bps),
+        or_unknown(link.rtt_ms.map(|rtt| format!("{rtt:.0} ms"))),
+        or_unknown(answered.then(|| format!("{:.1}%", link.loss * 100.0))),
+        or_unknown(link.mtu.filter(|_| answered)),
+        or_unknown(link.carrier.filter(|_| answered).map(crate::Carrier::name)),
+        or_unknown(
+            link.quota.as_ref().map(|quota| format!("{} of {}", Size(quota.used_bytes), Size(quota.limit_bytes))),
+        ),
+        or_unknown(link.remote.filter(|_| router.is_some())),
+        or_unknown(Some(&link.detail).filter(|detail| *detail != "delivering")),
+    ]
+}
+
+impl Status {
+    pub fn title(&self) -> String {
+        let role = if self.role == Role::Hub { "Hub" } else { "Router" };
+        self.name.as_ref().map_or(role.to_owned(), |name| format!("{role} {name}"))
+    }
+
+    /// The state in words.
+    pub fn situation(&self) -> String {
+        let hub = or_unknown(self.hub.as_ref().map(|hub| &hub.endpoint));
+        match self.state {
+            State::Connecting => format!("waiting for the hub at {hub}"),
+            State::Connected => format!("connected to the hub at {hub}"),
+            State::Direct => format!("the hub at {hub} does not answer, so traffic goes out directly"),
+            State::Blocked => format!("the hub at {hub} does not answer, so traffic is blocked"),
+            State::Serving => {
+                let connected = self.routers.iter().filter(|router| router.connected).count();
+                format!("serving {connected} of {} routers on {}", self.routers.len(), or_unknown(self.listen))
+            }
+        }
+    }
+
+    fn write_heading(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}, up {}: {}", self.title(), Period(Duration::from_secs(self.uptime_s)), self.situation())?;
+        let Bond { down, up, flows, limit, .. } = &self.bond;
+        writeln!(f, "Traffic: {} down, {} up, flows open: {}", Rate(down.rate_bps), Rate(up.rate_bps), flows.open)?;
+        if let Some(limit) = limit {
+            writeln!(f, "Limited by {}", printable(&limit.message))?;
+        }
+        self.web.map_or(Ok(()), |web| writeln!(f, "Status page: http://{web}/"))?;
+        self.proxy.map_or(Ok(()), |proxy| writeln!(f, "SOCKS5 and HTTP proxy on {proxy}"))
+    }
+
+    fn write_links(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let own = self.bond.links.iter().map(|link| link_row(None, link));
+        let fleet = self.routers.iter().flat_map(|r| r.bond.links.iter().map(|link| link_row(Some(&r.name), link)));
+        let rows: Vec<_> = own.chain(fleet).collect();
+        let has_rates = rows.iter().any(|row| row[3] != UNKNOWN);
+        let heads = [
+            "ROUTER", "LINK", "STATE", "NOW", "30 S", "CAPACITY", "RTT", "LOSS", "MTU", "CARRIER", "QUOTA", "FROM",
+            "WHY",
+        ];
+        table(f, heads, rows)?;
+        if has_rates { writeln!(f, "(rates in Mbit/s, down / up)") } else { Ok(()) }
+    }
+
+    fn write_routers(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let routers = self.routers.iter().map(|router| {
+            let Bond { down, up, flows, .. } = &router.bond;
+            let state = if router.connected { "connected" } else { "away" };
+            let (down, up) = (Rate(down.rate_bps).to_string(), Rate(up.rate_bps).to_string());
+            [router.name.clone(), state.to_owned(), down, up, flows.open.to_string()]
+        });
+        table(f, ["ROUTER", "STATE", "DOWN", "UP", "FLOWS"], routers)
+    }
+
+    fn write_flows(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let flows = self.bond.flows.busiest.iter().map(|flow| {
+            let (down, up) = (Size(flow.down_bytes).to_string(), Size(flow.up_bytes).to_string());
+            let rate = Rate(flow.rate_bps).to_string();
+            [flow.protocol.clone(), or_unknown(flow.source), flow.destination.clone(), rate, down, up]
+        });
+        table(f, ["FLOW", "FROM", "TO", "RATE", "DOWN", "UP"], flows)?;
+        let devices = self.devices.iter();
+        let devices =
+            devices.map(|one| [one.address.to_string(), one.flows.to_string(), Rate(one.rate_bps).to_string()]);
+        table(f, ["DEVICE", "FLOWS", "RATE"], devices)
+    }
+
+    /// The usual text with `charts` above the tables, and the warnings first, since a screen may cut the end off.
+    pub fn text_with(&self, charts: &str) -> String {
+        let text = fmt::from_fn(|f| {
+            self.write_heading(f)?;
+            self.write_warnings(f)?;
+            f.write_str(charts)?;
+            self.write_tables(f)
+        });
+        text.to_string()
+    }
+
+    fn write_tables(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.write_routers(f)?;
+        self.write_links(f)?;
+        self.write_flows(f)
+    }
+
+    fn write_warnings(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        for warning in &self.warnings {
+            writeln!(f, "\nWarning {}: {}\n  {}", warning.code, printable(&warning.message), warning.remedy)?;
+        }
+        Ok(())
+    }
+}
+
+impl Display for Status {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.write_heading(f)?;
+        self.write_tables(f)?;
+        self.write_warnings(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::Router;
+
+    #[test]
+    fn a_name_from_a_router_cannot_drive_the_hubs_terminal() {
+        let links = vec![Link { name: "\x1b[2Jwan".into(), detail: "why".into(), ..Link::default() }];
+        let router = Router { name: "boat".into(), connected: true, bond: Bond { links, ..Bond::default() } };
+        let text =
+            Status { role: Role::Hub, state: State::Serving, routers: vec![router], ..Status::default() }.to_string();
+        assert!(text.contains("boat    ?[2Jwan  failed  why"), "{text}");
+    }
+}

@@ -1,0 +1,82 @@
+//! Warnings, each with a stable code and its remedy.
+
+use serde::{Deserialize, Serialize};
+
+use crate::choice::choice;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    pub code: Code,
+    /// The link, hub or file concerned.
+    pub subject: Option<String>,
+    pub message: String,
+    pub remedy: String,
+}
+
+macro_rules! codes {
+    ($($variant:ident = $name:literal, $remedy:literal;)+) => {
+        choice! { Code { $($variant: $name),+ } }
+
+        impl Code {
+            pub fn remedy(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $remedy,)+
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    ConfigNotApplied = "config-not-applied", "Mend the file, then run `hawser reload`.";
+    ConfigInvalid = "config-invalid", "Mend the file, then run `hawser reload`.";
+    ConfigOnTrial = "config-on-trial", "Run `hawser confirm` to keep it.";
+    ConfigRolledBack = "config-rolled-back", "Mend or restore the file, then run `hawser reload`.";
+    ConfigReadable = "config-readable", "Run `chmod 600` on it.";
+    StateDamaged = "state-damaged", "Check the disk. The old file is kept as NAME.damaged; a restart clears this.";
+    StateNotSaved = "state-not-saved", "Free some space in the state folder, or make it writable.";
+    NotListening = "not-listening", "Check `listen` under [web] or [proxy]; Hawser tries again each second.";
+    LogDropped = "log-dropped", "Mend whatever reads Hawser's standard error.";
+    InterfaceMissing = "interface-missing", "Bring the interface up, or mend its name in the config.";
+    SubnetClash = "subnet-clash", "Give the modem or the LAN another subnet.";
+    DirectOn = "direct-on", "Run `hawser direct off` to end it.";
+    DirectOff = "direct-off", "Run `hawser direct on` to end it.";
+    NotIntercepting = "not-intercepting", "Run as root, or point programs at the proxy port.";
+    NotApplied = "not-applied", "Remove the cause; Hawser tries again each second.";
+    NoLinks = "no-links", "Check the modems and cables, and the interfaces under [[link]].";
+    HubUnresolved = "hub-unresolved", "Check the hub's name, or list name servers under [dns].";
+    HubUnreachable = "hub-unreachable",
+        "Check that the hub runs, that its port is open for UDP and TCP, and that it has invited this router.";
+    HubFailedOver = "hub-failed-over", "Mend the first hub, then restart the router to return to it.";
+    SpareHubSilent = "spare-hub-silent", "Check that it runs, that its port is open, and that it has invited this router.";
+    LinkOnTrial = "link-on-trial", "Run `hawser confirm` to keep it off.";
+    LinkFailed = "link-failed", "Check its modem, signal and account.";
+    LinkLossy = "link-lossy", "Check its signal, antenna and cable.";
+    LinkOnTcp = "link-on-tcp", "Open the hub's port for UDP, or set carrier = \"tcp\" if the carrier blocks UDP.";
+    QuotaLow = "quota-low", "Use the link less, or give it tier = \"backup\".";
+    QuotaSpent = "quota-spent", "Wait for the billing day, or raise the quota and run `hawser reload`.";
+    ProcessorLimit = "processor-limit", "Use a faster processor, or give the data path a core to itself under [system].";
+    MemoryLimit = "memory-limit", "Raise memory under [limits], on both router and hub.";
+    PingDenied = "ping-denied", "Set the sysctl net.ipv4.ping_group_range to include the hub's group.";
+    ForwardRefused = "forward-refused", "Grant the port under the hub's [[router]], and see that it is free there.";
+    HubLimit = "hub-limit", "Raise the limit under the hub's [limits].";
+    RouterLimit = "router-limit", "Raise the limit under [limits].";
+    TooManyLinks = "too-many-links", "Narrow the patterns under [[link]].";
+    HubIncompatible = "hub-incompatible", "Upgrade whichever of router and hub is older.";
+    HubOtherEngine = "hub-other-engine", "Give `engine` the same value in both configs, and restart the one you changed.";
+    MptcpFallback = "mptcp-fallback", "Set the sysctl net.mptcp.enabled to 1 on router and hub.";
+    MptcpSinglePath = "mptcp-single-path", "Check `ip mptcp limits` at the connection's far end.";
+    SocketBuffersSmall = "socket-buffers-small", "Raise the sysctls net.core.rmem_max and net.core.wmem_max.";
+    SendFailed = "send-failed", "Check this machine's routes, firewall and socket buffers.";
+    OutOfDescriptors = "out-of-descriptors", "Raise the hard limit on open files (LimitNOFILE under systemd).";
+}
+
+impl Code {
+    pub fn says(self, message: impl Into<String>) -> Warning {
+        Warning { code: self, subject: None, message: message.into(), remedy: self.remedy().into() }
+    }
+
+    pub fn about(self, subject: &str, message: impl Into<String>) -> Warning {
+        Warning { subject: Some(subject.to_owned()), ..self.says(message) }
+    }
+}

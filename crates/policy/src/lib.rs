@@ -1,0 +1,4 @@
+//! Every decision outside the protocol, with no I/O, so that the simulator reaches it.
+//!
+//! Each part is given the time, takes what happened as input, and says what should be done.
+#![forbid(unsafe_code)]

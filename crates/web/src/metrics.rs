@@ -1,0 +1,169 @@
+//! A status in Prometheus's text format: base units, `_total` on counters, and no series for an unknown value.
+
+use std::fmt::Write;
+
+use model::Role;
+use model::status::{Bond, Direction, Link, LinkState, State, Status};
+
+type Labels<'a> = Vec<(&'static str, &'a str)>;
+
+#[derive(Default)]
+struct Exposition(String);
+
+fn with<'a>(labels: &Labels<'a>, name: &'static str, value: &'a str) -> Labels<'a> {
+    [&labels[..], &[(name, value)]].concat()
+}
+
+fn flag(holds: bool) -> f64 {
+    f64::from(u8::from(holds))
+}
+
+fn directions<'a>(links: &[(Labels<'a>, &'a Link)]) -> Vec<(Labels<'a>, &'a Direction)> {
+    let both = |(labels, link): &(Labels<'a>, &'a Link)| {
+        [(with(labels, "direction", "up"), &link.up), (with(labels, "direction", "down"), &link.down)]
+    };
+    links.iter().flat_map(both).collect()
+}
+
+impl Exposition {
+    fn family<'a>(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels<'a>, f64)>) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let mut written = std::collections::HashSet::new();
+        for (labels, value) in series {
+            let escaped = |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+            let labels: Vec<_> = labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))).collect();
+            let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+            if written.is_empty() {
+                let _ = writeln!(self.0, "# HELP hawser_{name} {help}\n# TYPE hawser_{name} {kind}");
+            }
+            // A router chooses its links' names, and a repeated series would spoil the whole scrape.
+            if written.insert(labels.clone()) {
+                let _ = writeln!(self.0, "hawser_{name}{labels} {value}");
+            }
+        }
+    }
+
+    /// A series for each of `subjects` that has a value.
+    fn each<T>(&mut self, name: &str, help: &str, subjects: &[(Labels, &T)], value: impl Fn(&T) -> Option<f64>) {
+        self.family(
+            name,
+            help,
+            subjects.iter().filter_map(|(labels, subject)| Some((labels.clone(), value(subject)?))),
+        );
+    }
+
+    fn one(&mut self, name: &str, help: &str, value: f64) {
+        self.family(name, help, [(Vec::new(), value)]);
+    }
+
+    fn daemon(&mut self, status: &Status) {
+        let about =
+            vec![("version", status.software.as_str()), ("role", status.role.name()), ("engine", status.engine.name())];
+        self.family("build_info", "The running program, in its labels.", [(about, 1.0)]);
+        self.one("uptime_seconds", "Time since the daemon started.", status.uptime_s as f64);
+        let states = State::ALL.map(|state| (vec![("state", state.name())], flag(state == status.state)));
+        self.family("state", "1 for the state that the daemon is in.", states);
+        self.one("data_path_busy_ratio", "The share of a core that the data path uses.", status.processor);
+        let warnings = status.warnings.iter().map(|warning| {
+            (vec![("code", warning.code.name()), ("subject", warning.subject.as_deref().unwrap_or_default())], 1.0)
+        });
+        self.family("warning", "1 for each warning in force.", warnings);
+        let routers =
+            status.routers.iter().map(|router| (vec![("router", router.name.as_str())], flag(router.connected)));
+        self.family("router_connected", "Whether any link joins an invited router to this hub.", routers);
+
+        let counters = &status.counters;
+        let by_reason = |(reason, count): (&'static str, u64)| (vec![("reason", reason)], count as f64);
+        self.one("flows_opened_total", "Flows opened.", counters.flows_opened as f64);
+        let refused = [
+            ("rule", counters.flows_blocked_by_rule),
+            ("guard", counters.flows_refused_by_guard),
+            ("limit", counters.flows_refused_by_limit),
+        ];
+        self.family("flows_refused_total", "Flows refused.", refused.map(by_reason));
+        let dropped = [
+            ("malformed", counters.packets_malformed),
+            ("unauthenticated", counters.packets_unauthenticated),
+            ("replayed", counters.packets_replayed),
+            ("shed", counters.packets_shed),
+        ];
+        self.family("packets_dropped_total", "Packets from the links that were dropped.", dropped.map(by_reason));
+        self.one("datagrams_dropped_total", "UDP datagrams and pings with no room.", counters.datagrams_dropped as f64);
+        self.one("sends_failed_total", "Packets for the links that the kernel refused.", counters.sends_failed as f64);
+    }
+
+    fn bonds(&mut self, bonds: &[(Labels, &Bond)]) {
+        self.each("open_flows", "Flows open now.", bonds, |bond| Some(bond.flows.open as f64));
+        self.each("buffered_bytes", "Flow data held at this end.", bonds, |bond| {
+            Some(bond.session.as_ref()?.buffered_bytes as f64)
+        });
+        self.each("handshakes_total", "Handshakes, key rotations included.", bonds, |bond| {
+            Some(bond.session.as_ref()?.handshakes as f64)
+        });
+    }
+
+    fn links<'a>(&mut self, links: &'a [(Labels<'a>, &'a Link)]) {
+        let states = links.iter().flat_map(|(labels, link)| {
+            LinkState::ALL.map(|state| (with(labels, "state", state.name()), flag(state == link.state)))
+        });
+        self.family("link_state", "1 for the state that the link is in.", states);
+        self.each("link_on_tcp", "Whether the link is carried over TCP.", links, |link| {
+            Some(flag(link.carrier? == model::Carrier::Tcp))
+        });
+        self.each("link_rtt_seconds", "The smoothed round trip.", links, |link| Some(link.rtt_ms? / 1e3));
+        self.each("link_min_rtt_seconds", "The least recent round trip.", links, |link| Some(link.min_rtt_ms? / 1e3));
+        self.each("link_mtu_bytes", "The largest IP packet known to cross.", links, |link| link.mtu.map(f64::from));
+        // The totals of a link that the data path does not hold now are unknown, and a 0 would look like a restart.
+        let running: Vec<_> = links.iter().filter(|(_, link)| link.carrier.is_some()).cloned().collect();
+        self.each("link_resent_bytes_total", "Data that this end sent again.", &running, |link| {
+            Some(link.resent_bytes as f64)
+        });
+        self.each("link_quota_used_bytes", "Wire bytes since the billing day.", links, |link| {
+            Some(link.quota.as_ref()?.used_bytes as f64)
+        });
+        self.each("link_quota_limit_bytes", "The monthly quota.", links, |link| {
+            Some(link.quota.as_ref()?.limit_bytes as f64)
+        });
+
+        self.each("link_wire_bytes_total", "Bytes carried, with their headers.", &directions(&running), |way| {
+            Some(way.traffic.bytes as f64)
+        });
+        let ways = &directions(links);
+        self.each("link_capacity_bytes_per_second", "The estimated capacity.", ways, |way| {
+            Some(way.capacity_bps? as f64 / 8.0)
+        });
+        self.each("link_loss_ratio", "The recent share of packets lost.", ways, |way| Some(way.loss));
+    }
+}
+
+pub(super) fn render(status: &Status) -> String {
+    let bonds: Vec<(Labels, _)> = match status.role {
+        Role::Router => vec![(Vec::new(), &status.bond)],
+        Role::Hub => {
+            status.routers.iter().map(|router| (vec![("router", router.name.as_str())], &router.bond)).collect()
+        }
+    };
+    let links =
+        bonds.iter().flat_map(|(labels, bond)| bond.links.iter().map(|link| (with(labels, "link", &link.name), link)));
+    let mut exposition = Exposition::default();
+    exposition.daemon(status);
+    exposition.bonds(&bonds);
+    exposition.links(&links.collect::<Vec<_>>());
+    exposition.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn odd_and_repeated_names_give_one_escaped_series() {
+        let mut status = Status::default();
+        status.bond.links = vec![Link { name: "a\"\\\nb".into(), rtt_ms: Some(40.0), ..Link::default() }; 2];
+        let text = render(&status);
+        let series: Vec<_> = text.lines().filter(|line| line.starts_with("hawser_link_rtt_seconds")).collect();
+        assert_eq!(series, [r#"hawser_link_rtt_seconds{link="a\"\\\nb"} 0.04"#]);
+        assert!(!text.contains("hawser_link_quota"), "an unknown value has no series");
+        assert!(!text.contains("hawser_link_wire_bytes_total"), "nor has the total of a link that is away");
+    }
+}
