@@ -6,10 +6,9 @@ use std::time::Duration;
 use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
 
 use crate::secret::Wiped;
-use crate::wire::Header;
+use crate::wire::{Header, TAG};
 use crate::{Dropped, Time};
 
-pub(crate) const TAG: usize = 16;
 /// The most packets sealed under one key (RFC 9001, 6.6).
 const PACKET_LIMIT: u64 = 1 << 23;
 /// Replaced keys still open packets for this long, since a slow link may hold some.
@@ -110,7 +109,7 @@ impl Keyring {
     }
 
     /// Whether the current keys are due for replacement, with half of their packets still to spare.
-    pub fn worn(&self, now: Time, lifetime: Duration) -> bool {
+    pub fn needs_rekey(&self, now: Time, lifetime: Duration) -> bool {
         self.keys
             .front()
             .is_some_and(|keys| keys.sealed.max(keys.opened) >= PACKET_LIMIT / 2 || now - keys.born >= lifetime)
@@ -141,13 +140,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn keys_are_worn_at_half_their_packets_and_never_seal_more_than_all() {
+    fn keys_are_replaced_at_half_their_packets_and_never_seal_more_than_all() {
         let (mut keyring, now) = (Keyring::default(), Time::ZERO);
         keyring.install(now, Keys::new(now, Cipher::Aes256, ([1; 32], [2; 32]), 1, 2));
         let half = PACKET_LIMIT / 2;
         let states = [(half - 1, half - 1), (half, 0), (0, half), (PACKET_LIMIT - 63, 0)].map(|counts| {
             (keyring.keys[0].sealed, keyring.keys[0].opened) = counts;
-            (keyring.worn(now, Duration::MAX), keyring.can_seal())
+            (keyring.needs_rekey(now, Duration::MAX), keyring.can_seal())
         });
         assert_eq!(states, [(false, true), (true, true), (true, true), (true, false)]);
     }

@@ -17,6 +17,7 @@ mod handshake;
 mod hub;
 mod keyring;
 mod link;
+mod profile;
 mod ranges;
 mod router;
 mod rtt;

@@ -4,22 +4,19 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha20Rng;
 
 use crate::handshake::{Initiator, Outcome};
+use crate::session::initiation::HandshakeTimer;
 use crate::settings::Role;
 use crate::wire::Header;
 use crate::{
-    DropCounters, Dropped, Entropy, Event, LinkId, LinkSettings, MAX_LINKS, Options, RouterConfig, Session,
-    SessionStats, Time, TooManyLinks, Transmit,
+    DropCounters, Dropped, Entropy, Event, LinkId, LinkSettings, Options, RouterConfig, Session, SessionStats, Time,
+    TooManyLinks, Transmit,
 };
 use model::time::earliest;
 
 pub struct Router {
     session: Session,
     initiator: Initiator,
-    /// Since when a handshake has been wanted.
-    wanted_since: Option<Time>,
-    /// When each link last carried an initiation of this round.
-    asked: [Option<Time>; MAX_LINKS],
-    next_ask: Option<Time>,
+    timer: HandshakeTimer,
     dropped: DropCounters,
 }
 
@@ -33,9 +30,7 @@ impl Router {
         Router {
             session: Session::new(now, Role::Router, config.options, config.limits, rng.random(), entropy.clone()),
             initiator: Initiator::new(config, rng.random(), entropy),
-            wanted_since: None,
-            asked: [None; MAX_LINKS],
-            next_ask: None,
+            timer: HandshakeTimer::new(),
             dropped: DropCounters::default(),
         }
     }
@@ -47,7 +42,7 @@ impl Router {
 
     pub fn add_link(&mut self, now: Time, settings: LinkSettings) -> Result<LinkId, TooManyLinks> {
         let link = self.session.add_link(now, settings)?;
-        self.asked[usize::from(link.0)] = None;
+        self.timer.forget(link);
         Ok(link)
     }
 
@@ -81,7 +76,7 @@ impl Router {
 
     fn handle_handshake(&mut self, now: Time, link: LinkId, packet: &[u8]) -> Result<(), Dropped> {
         match self.initiator.read(now, link, packet)? {
-            Outcome::Cookie => self.asked[usize::from(link.0)] = None,
+            Outcome::Cookie => self.timer.forget(link),
             Outcome::Incompatible(versions) => {
                 self.session.announce(Event::Incompatible { oldest: *versions.start(), newest: *versions.end() });
             }
@@ -90,10 +85,8 @@ impl Router {
                     self.session.begin(now, limits, features);
                 }
                 self.session.install(now, keys);
-                self.session.handshake_answered(now, link, now.seconds_since(sent), packet.len());
-                // An outage lasts until data is acknowledged, which needs a round trip and not another handshake.
-                self.wanted_since = Some(now);
-                self.asked.iter_mut().flatten().for_each(|asked| *asked = now);
+                self.session.on_handshake_answered(now, link, now.seconds_since(sent), packet.len());
+                self.timer.on_answered(now);
             }
         }
         Ok(())
@@ -105,7 +98,7 @@ impl Router {
 
     /// Valid once [`Router::poll_transmit`] has returned `None`.
     pub fn poll_timeout(&self) -> Option<Time> {
-        earliest(self.session.poll_timeout(), self.next_ask)
+        earliest(self.session.poll_timeout(), self.timer.deadline)
     }
 
     /// `buffer` holds at least [`crate::MAX_PACKET`] bytes; 65,000 lets bursts use segmentation offload fully.
@@ -114,24 +107,9 @@ impl Router {
     }
 
     fn poll_initiation(&mut self, now: Time, buffer: &mut [u8]) -> Option<Transmit> {
-        self.next_ask = None;
-        if !self.session.wants_handshake(now) {
-            self.wanted_since = None;
-            return None;
-        }
-        let since = *self.wanted_since.get_or_insert_with(|| {
-            self.asked = [None; MAX_LINKS];
-            now
-        });
-        let asked = &mut self.asked;
-        let (due, link) = self.session.next_initiation(now, since, |link| asked[usize::from(link.0)])?;
-        if due > now {
-            self.next_ask = Some(due);
-            return None;
-        }
-        asked[usize::from(link.0)] = Some(now);
+        let link = self.timer.poll(now, &self.session)?;
         let len = self.initiator.write(now, link, buffer)?;
-        self.session.count_initiation(now, link, len);
+        self.session.on_initiation_sent(now, link, len);
         Some(Transmit { link, path: None, len, segment: len })
     }
 }

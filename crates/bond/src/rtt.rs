@@ -44,7 +44,7 @@ impl Rtt {
 
     pub fn add(&mut self, now: Time, sample: f64) {
         let sample = sample.max(1e-5);
-        // The seconds that a stall added must not slow every timer for long after it.
+        // After a stall the average is seconds too high and would slow every timer, so it starts afresh.
         if !self.known || self.smoothed > 4.0 * sample.max(self.latest) + 0.5 {
             *self = Rtt { known: true, min: self.min, ..Rtt::new(sample) };
         }

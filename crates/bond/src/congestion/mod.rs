@@ -13,6 +13,7 @@ mod window;
 mod wvegas;
 
 use self::coupled::{Coupled, Law};
+use crate::profile::Profile;
 use crate::rtt::Rtt;
 use crate::{Carrier, CongestionKind, LinkSettings, Options, Time};
 
@@ -115,7 +116,7 @@ pub(crate) fn controller(options: &Options, link: &LinkSettings, known_rate: Opt
         (Some(rate), ..) => Box::new(known_rate::KnownRate::new(rate, packet)),
         (None, Carrier::Tcp, _) => Box::new(over_tcp::OverTcp::default()),
         (None, _, CongestionKind::Taut) => {
-            Box::new(taut::Taut::new(packet, if link.thrifty { 4.0 } else { 24.0 }, options.mode))
+            Box::new(taut::Taut::new(packet, Profile::of(link).initial_packets, options.mode))
         }
         (None, _, CongestionKind::Cubic) => Box::new(cubic::Cubic::new(packet)),
         (None, _, CongestionKind::Lia) => Box::new(Coupled::new(Law::Lia, packet)),

@@ -8,19 +8,29 @@ mod inbox;
 mod outbox;
 mod receive;
 mod send;
+mod state;
 
-use std::ops::{AddAssign, SubAssign};
+use std::ops::{AddAssign, Range, SubAssign};
 
 pub(crate) use chunks::{Pool, SPARE_MESSAGE};
 pub(crate) use inbox::Inbox;
-pub(crate) use outbox::{KEPT, Outbox, Space};
+pub(crate) use outbox::{Outbox, Space};
 pub(crate) use receive::ReceiveHalf;
+use rustc_hash::FxHashMapSeed;
 pub(crate) use send::SendHalf;
+pub(crate) use state::{Confirmation, Handle, Interest, Setup};
 
-use crate::{FlowKind, LinkId, Opening, Policy, ResetCode, Time};
+use crate::schedule::Pick;
+use crate::wire::Writer;
+use crate::{FlowId, FlowKind, LinkId, Opening, Policy, ResetCode, Time};
 
 /// What every stream may have outstanding, whatever is left of [`crate::Limits::memory`].
 pub const FLOW_FLOOR: u64 = 16 << 10;
+/// Seconds for which datagrams are marked for reordering after their flow last changed links.
+const SPREAD_SECONDS: f64 = 0.25;
+
+/// Seeded, since the peer chooses half of the keys.
+pub(crate) type FlowTable = FxHashMapSeed<FlowId, Box<Flow>>;
 
 /// The memory that a queued datagram takes.
 fn held(message: &Vec<u8>) -> u64 {
@@ -32,40 +42,37 @@ pub(crate) enum Body {
     Datagram(Outbox, Inbox),
 }
 
+/// Plain data that refers to nothing else. Everything else knows a flow by its [`FlowId`] alone.
 pub(crate) struct Flow {
     pub body: Body,
     pub policy: Policy,
     pub policy_version: u64,
-    /// Held by the opener until the peer has it.
-    pub opening: Option<Opening>,
-    /// False while the peer's data has overtaken its opening.
-    pub announced: bool,
-    /// On the opener: no confirmation has come. On the other end: none has been sent.
-    pub unconfirmed: bool,
-    /// On thrifty links a long first message waits until the far connection stands.
-    pub awaits_confirmation: bool,
-    pub tells_confirmation: bool,
-    pub wants_readable: bool,
-    pub wants_writable: bool,
-    pub report_queued: bool,
-    /// Whether the scheduler knows that it has something to send.
-    pub queued: bool,
-    /// The driver has seen the end of the peer's stream.
-    pub read_to_end: bool,
-    /// The driver has reset it; it stays only to deliver what was written.
-    pub abandoned: bool,
-    /// Though it is abandoned, the driver has more to write.
-    pub writes_on: bool,
+    pub setup: Setup,
+    pub confirmation: Confirmation,
+    pub handle: Handle,
+    pub reader: Interest,
+    pub writer: Interest,
     /// The peer has reset it, with effect once the bytes before this offset are read.
     pub reset: Option<(ResetCode, u64)>,
-    /// A writer that waited for room has been woken, to learn that none will come.
-    pub writer_told_of_reset: bool,
+    /// Its entries in the session's queues: of flows with something to send, of notices, and of timers.
+    pub queued: bool,
+    pub report_queued: bool,
     pub timer: Option<Time>,
+    /// The link of its last frame, and when that last changed.
     pub last_link: Option<LinkId>,
-    pub changed_link: Option<Time>,
+    changed_link: Option<Time>,
+}
+
+/// A frame that a flow has written.
+pub(crate) struct Emitted {
+    pub bytes: usize,
+    /// What it covers of a stream.
+    pub offsets: Option<Range<u64>>,
+    pub resent: bool,
 }
 
 impl Flow {
+    /// A flow that the peer has opened.
     pub fn new(kind: FlowKind) -> Flow {
         Flow {
             body: match kind {
@@ -74,24 +81,26 @@ impl Flow {
             },
             policy: Policy::default(),
             policy_version: 0,
-            opening: None,
-            announced: false,
-            unconfirmed: false,
-            awaits_confirmation: false,
-            tells_confirmation: false,
-            wants_readable: true,
-            wants_writable: false,
-            report_queued: false,
-            queued: false,
-            read_to_end: false,
-            abandoned: false,
-            writes_on: false,
+            setup: Setup::Unannounced,
+            confirmation: Confirmation::Settled,
+            handle: Handle::Held,
+            reader: Interest::Waiting,
+            writer: Interest::Active,
             reset: None,
-            writer_told_of_reset: false,
+            queued: false,
+            report_queued: false,
             timer: None,
             last_link: None,
             changed_link: None,
         }
+    }
+
+    /// A flow that this end opens. If `cautious`, it asks for a confirmation even if the driver does not.
+    pub fn opened(opening: Opening, cautious: bool) -> Flow {
+        let (Opening { kind, policy, confirm: tell, .. }, confirm) = (&opening, opening.confirm || cautious);
+        let confirmation = if confirm { Confirmation::Awaited { tell: *tell } } else { Confirmation::Settled };
+        let flow = Flow { policy: *policy, confirmation, ..Flow::new(*kind) };
+        Flow { setup: Setup::Opening(Opening { confirm, ..opening }), ..flow }
     }
 
     pub fn kind(&self) -> FlowKind {
@@ -104,7 +113,7 @@ impl Flow {
     /// Bytes that wait to be sent for the first time, and again.
     pub fn backlog(&self) -> (u64, u64) {
         match &self.body {
-            Body::Stream(..) if self.awaits_confirmation => (0, 0),
+            Body::Stream(..) if matches!(self.confirmation, Confirmation::Blocking { .. }) => (0, 0),
             Body::Stream(send, _) => (send.fresh(), send.lost()),
             Body::Datagram(outbox, _) => (outbox.waiting, 0),
         }
@@ -112,27 +121,92 @@ impl Flow {
 
     pub fn is_readable(&self) -> bool {
         match &self.body {
-            Body::Stream(_, receive) => receive.is_readable() && !self.read_to_end,
+            Body::Stream(_, receive) => receive.is_readable(),
             Body::Datagram(_, inbox) => inbox.is_readable(),
         }
     }
 
-    /// Whether the driver is done with it.
-    pub fn is_let_go(&self) -> bool {
-        self.abandoned && !self.writes_on
+    pub fn is_announced(&self) -> bool {
+        !matches!(self.setup, Setup::Unannounced)
     }
 
-    /// Whether nothing is left to do for it. It stays while the peer may hold more than the floor for it.
-    pub fn is_spent(&self) -> bool {
-        match &self.body {
-            Body::Stream(send, _) => {
-                (self.is_let_go() || send.finished && self.read_to_end)
-                    && (self.opening.is_none() || self.abandoned && send.written == 0)
-                    && send.all_acked()
-                    && send.outstanding() <= FLOW_FLOOR
-            }
-            Body::Datagram(..) => self.abandoned,
+    /// Whether the driver knows of it, and has not reset it.
+    pub fn is_held(&self) -> bool {
+        self.is_announced() && self.handle == Handle::Held
+    }
+
+    /// The driver reads no more of a stream. Returns false if it is no stream, or is being reset already.
+    pub fn begin_reset(&mut self) -> bool {
+        let (Body::Stream(_, receive), Handle::Held) = (&mut self.body, self.handle) else { return false };
+        (*receive, self.handle) = (ReceiveHalf::default(), Handle::Resetting);
+        true
+    }
+
+    /// The driver is done with the flow. Unless it was already, returns how much the peer has to read first.
+    pub fn release(&mut self) -> Option<u64> {
+        self.begin_reset();
+        let written = if let Body::Stream(send, _) = &self.body { send.written } else { 0 };
+        (std::mem::replace(&mut self.handle, Handle::Released) != Handle::Released).then_some(written)
+    }
+
+    /// Returns whether the driver is to be told.
+    pub fn on_confirmed(&mut self) -> bool {
+        let asked = std::mem::take(&mut self.confirmation);
+        matches!(asked, Confirmation::Awaited { tell: true } | Confirmation::Blocking { tell: true }) && self.is_held()
+    }
+
+    /// Of several resets the lowest `after` counts, so a later one can cut short the wait for the first one's data.
+    pub fn on_reset(&mut self, code: ResetCode, after: u64) {
+        self.reset = Some((code, self.reset.map_or(after, |(_, before)| before.min(after))));
+        match &mut self.body {
+            Body::Stream(send, _) => *send = SendHalf::default(),
+            Body::Datagram(outbox, _) => *outbox = Outbox::default(),
         }
+    }
+
+    /// The code of the peer's reset, once the driver has read all that it is going to.
+    pub fn reset_in_effect(&self) -> Option<ResetCode> {
+        let (code, after) = self.reset?;
+        let all_read = match &self.body {
+            Body::Stream(_, receive) => receive.consumed >= after,
+            Body::Datagram(_, inbox) => !inbox.is_readable() || !self.is_announced(),
+        };
+        (all_read || self.handle != Handle::Held).then_some(code)
+    }
+
+    /// Whether nothing is left to do for it. It stays while the peer may hold more than [`FLOW_FLOOR`] for it.
+    pub fn is_spent(&self) -> bool {
+        let Body::Stream(send, _) = &self.body else { return self.handle == Handle::Released };
+        (self.handle == Handle::Released || send.finished && self.reader == Interest::Ended)
+            && (!matches!(self.setup, Setup::Opening(_)) || self.handle != Handle::Held && send.written == 0)
+            && send.all_acked()
+            && send.outstanding() <= FLOW_FLOOR
+    }
+
+    /// Writes one frame for a packet on `link`, if one fits.
+    pub fn emit(
+        &mut self,
+        now: Time,
+        link: LinkId,
+        pick: &Pick,
+        pool: &mut Pool,
+        writer: &mut Writer,
+        space: Space,
+    ) -> Option<Emitted> {
+        let changed_link = if self.last_link.is_some_and(|last| last != link) { Some(now) } else { self.changed_link };
+        let emitted = match &mut self.body {
+            Body::Stream(send, _) => {
+                let (offsets, resent) = send.emit(pick, writer, space.room, space.may_end_packet)?;
+                Emitted { bytes: (offsets.end - offsets.start) as usize, offsets: Some(offsets), resent }
+            }
+            Body::Datagram(outbox, _) => {
+                let ordered = !pick.sparse && changed_link.is_some_and(|at| now.seconds_since(at) < SPREAD_SECONDS);
+                let bytes = outbox.emit(pool, pick.flow, writer, space, ordered)?.max(1);
+                Emitted { bytes, offsets: None, resent: false }
+            }
+        };
+        (self.last_link, self.changed_link) = (Some(link), changed_link);
+        Some(emitted)
     }
 
     pub fn usage(&self) -> Usage {

@@ -7,9 +7,6 @@ use super::held;
 use crate::wire::{DatagramHead, Writer};
 use crate::{FlowId, Time};
 
-/// This many of the newest datagrams are kept whatever their age. On thrifty links no more are.
-pub(crate) const KEPT: usize = 3;
-
 /// The room that a frame has.
 #[derive(Clone, Copy)]
 pub(crate) struct Space {

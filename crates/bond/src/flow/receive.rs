@@ -84,7 +84,7 @@ impl ReceiveHalf {
     pub fn consume(&mut self, pool: &mut Pool, bytes: usize) -> bool {
         self.consumed = self.consumed.saturating_add(bytes as u64).min(self.in_order());
         self.chunks.release(pool, self.consumed, self.received.end());
-        // The sender may always have the floor outstanding, so half of it is never too late.
+        // A sender may always have `FLOW_FLOOR` outstanding, so a report after each half of that keeps it moving.
         self.consumed - self.reported >= FLOW_FLOOR / 2 && self.report()
     }
 }

@@ -10,18 +10,11 @@ const DEMOTE_AT: f64 = 0.3;
 const READMIT_AT: f64 = 0.1;
 /// The weight of one packet in the average of loss.
 const LOSS_WEIGHT: f64 = 1.0 / 48.0;
-/// Seconds between probes: of a silent link while traffic waits, of a lossy one, and of a healthy one that is unused
-/// while others are busy.
-const SILENT_PROBES: f64 = 0.25;
+/// Seconds between probes: of a lossy link, and of a healthy one that is unused while others are busy.
 const LOSSY_PROBES: f64 = 0.05;
 const UNUSED_PROBES: f64 = 0.5;
 /// A link whose delay has grown gets no data, so only probes can show that it has recovered.
 const LAGGING_PROBES: f64 = 0.1;
-/// Seconds between probes when there is no traffic. Both are inside the usual 30-60 s of a NAT.
-const IDLE_PROBES: f64 = 5.0;
-const THRIFTY_IDLE_PROBES: f64 = 28.0;
-/// Steep enough to outweigh the differences between round trips, so that an answer takes the link of its question.
-const PENALTY_PER_SECOND: f64 = 0.2;
 /// A probe and its answer, without their IP and UDP headers.
 const PROBE_EXCHANGE: u64 = 24 + 36;
 /// A hub leaves idle probing to the router, and gives up on a link after this many seconds.
@@ -116,14 +109,11 @@ impl Link {
     fn ack_slack(&self, size: u64) -> f64 {
         let packet_time = self.full_packet() as f64 / self.rate();
         let floor = if self.settings.carrier == Carrier::Tcp { 0.3 } else { (self.rtt.min() / 4.0).clamp(0.025, 0.15) };
-        if self.settings.thrifty {
-            // It may ride in a full packet, or wait behind one.
-            return self.ack_delay(size)
-                + packet_time
-                + (2.0 * self.rtt.variation).min(self.rtt.min() / 4.0).max(floor);
-        }
-        self.ack_delay(size)
-            + (4.0 * self.rtt.variation).min(2.0 * self.rtt.smoothed).max(floor).max((2.0 * packet_time).min(3.0))
+        let (profile, rtt) = (self.profile(), &self.rtt);
+        let limit = profile.ack_variation_limit.0 * rtt.smoothed + profile.ack_variation_limit.1 * rtt.min();
+        let variation = (profile.ack_variations * rtt.variation).min(limit);
+        let queue = (2.0 * packet_time).min(profile.ack_queue_limit);
+        self.ack_delay(size) + profile.ack_carrier_packets * packet_time + variation.max(floor).max(queue)
     }
 
     pub fn probe_timeout(&self) -> f64 {
@@ -139,10 +129,10 @@ impl Link {
         })
     }
 
-    /// Seconds counted against a thrifty link for its silence. It is seldom probed, so it may have died unnoticed.
+    /// Seconds that are added to the link's expected delay because it may have died unnoticed.
     pub(super) fn silence_penalty(&self, now: Time) -> f64 {
-        let heard = self.health.heard.filter(|_| self.settings.thrifty);
-        heard.map_or(0.0, |heard| (PENALTY_PER_SECOND * now.seconds_since(heard)).min(self.rtt.min()))
+        let silence = self.health.heard.map_or(0.0, |heard| now.seconds_since(heard));
+        (self.profile().silence_penalty * silence).min(self.rtt.min())
     }
 
     pub(super) fn health_due(&self) -> Option<Time> {
@@ -176,7 +166,7 @@ impl Link {
     /// An acknowledgement has named a packet for the first time.
     pub fn on_answer(&mut self, now: Time, was_probe: bool, fates: &mut Vec<Fate>) {
         self.health.answered = now;
-        // TCP is still delivering what was written off; sending it again there would stack two repairs.
+        // TCP still delivers what was written off. The link stays out of use until then, or it would carry that twice.
         if self.settings.carrier == Carrier::Tcp && self.sent.has_written_off() && self.health.phase != Phase::Joining {
             return;
         }
@@ -190,7 +180,7 @@ impl Link {
         (self.health.phase, self.health.probes) = (Phase::Answering, 0);
     }
 
-    pub fn on_heard(&mut self, now: Time) {
+    pub(super) fn on_heard(&mut self, now: Time) {
         self.health.heard = Some(now);
         let rested = self.health.asked.is_none_or(|asked| now.seconds_since(asked) > self.rtt.smoothed.max(0.05));
         if matches!(self.health.phase, Phase::Joining | Phase::Failed(_)) && rested && self.settings.enabled {
@@ -220,7 +210,7 @@ impl Link {
         if health.loss < DEMOTE_AT {
             health.lossy_since = None;
         } else if !arrived {
-            // Overshooting a queue loses as much, but not for several round trips on end.
+            // A sender that overflows a queue loses as much for a moment, so the loss must last several round trips.
             let since = *health.lossy_since.get_or_insert(now);
             health.lossy |= now.seconds_since(since) > 3.0 * self.rtt.smoothed + 0.3;
         }
@@ -230,18 +220,18 @@ impl Link {
         }
     }
 
-    /// Only small packets cross, so only large probes can clear it.
+    /// For a link that carries only small packets. It counts as lossy until its padded probes get through.
     pub(super) fn demote(&mut self) {
         (self.health.lossy, self.health.loss) = (true, self.health.loss.max(DEMOTE_AT));
     }
 
     /// The size that probes are padded to, so that a link that carries only small packets is not taken for sound.
     pub fn probe_size(&self) -> usize {
-        if self.health.lossy && !self.settings.thrifty { mtu::FLOOR.min(self.mtu()) } else { 0 }
+        if self.health.lossy && self.profile().pads { mtu::FLOOR.min(self.mtu()) } else { 0 }
     }
 
     pub fn idle_interval(&self) -> Option<f64> {
-        let usual = if self.settings.thrifty { THRIFTY_IDLE_PROBES } else { IDLE_PROBES };
+        let usual = self.profile().idle_probe_interval;
         let exchange = PROBE_EXCHANGE + 2 * u64::from(self.settings.overhead);
         let interval = match self.settings.idle_budget {
             None => usual,
@@ -267,10 +257,10 @@ impl Link {
             return None;
         }
         let eager = if silent && (needed || health.probes < 4) {
-            let slowest =
-                if self.settings.thrifty { 3.0 * self.rtt.min().max(1.0) } else { SILENT_PROBES.max(self.rtt.min()) };
+            let (rtts, least) = self.profile().silent_probe_interval;
+            let slowest = (rtts * self.rtt.min()).max(least);
             Some((self.probe_timeout() * f64::from(1 << health.probes.saturating_sub(1).min(8))).min(slowest))
-        } else if !needed || self.settings.thrifty {
+        } else if !needed || !self.profile().monitored {
             None
         } else if health.lossy {
             Some(LOSSY_PROBES)

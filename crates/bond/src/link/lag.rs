@@ -1,6 +1,6 @@
 //! Notices a link that still delivers, but far later than it used to.
 //!
-//! Nothing else does. Timeouts follow the round trip upwards, and a congestion controller takes added delay for a
+//! The other checks miss this. Timeouts follow the round trip upwards, and a congestion controller takes added delay for a
 //! queue, which it expects to drain as soon as the sender pauses.
 
 use crate::Time;

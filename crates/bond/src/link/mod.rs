@@ -22,6 +22,7 @@ use self::mtu::Mtu;
 use self::received::{AckPolicy, Received};
 use self::sent::SentLog;
 use crate::congestion::{self, Controller};
+use crate::profile::Profile;
 use crate::rtt::Rtt;
 use crate::settings::Role;
 use crate::wire::LinkUpdate;
@@ -34,8 +35,6 @@ use model::time::span;
 pub(crate) const MAX_BURST: u64 = 64;
 /// A packet that answers a probe or a challenge fits in this.
 const SMALL_PACKET: usize = 72;
-/// Seconds in which a server's reply usually comes, and can carry the acknowledgement of a thrifty link's request.
-const SHORT_ACK_DELAY: f64 = 0.3;
 
 /// What a link's sender says of it, for the other end's status.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -55,6 +54,7 @@ pub(crate) struct Link {
     /// False before a hub is told of the link, and after it is removed.
     pub present: bool,
     pub settings: LinkSettings,
+    /// The version of its settings, and the version at which the present link took the slot.
     pub version: u64,
     pub born: u64,
     /// Whether the hub is known to have this link's settings.
@@ -103,11 +103,11 @@ impl Link {
             born: 0,
             introduced: role == Role::Hub,
             sent: SentLog::default(),
-            rtt: Rtt::new(if settings.thrifty { 2.0 } else { 0.25 }),
+            rtt: Rtt::new(Profile::of(&settings).initial_rtt),
             mtu: initial_mtu(&settings),
             health: Health::default(),
             lag: Lag::new(),
-            controller: congestion::controller(options, &settings, known_rate(role, &settings)),
+            controller: congestion::controller(options, &settings, sending_rate(role, settings.known_rate)),
             pacer: (Time::ZERO, 0.0),
             sent_total: 0,
             lost_total: 0,
@@ -130,15 +130,8 @@ impl Link {
     /// The same link in a new session, where numbers start again under new keys.
     pub fn restarted(&self, options: &Options) -> Link {
         let Link { id, role, present, version, born, counters, announced, blocked, .. } = *self;
-        Link {
-            present,
-            version,
-            born,
-            counters,
-            announced,
-            blocked,
-            ..Link::new(id, role, self.settings.clone(), options)
-        }
+        let fresh = Link::new(id, role, self.settings.clone(), options);
+        Link { present, version, born, counters, announced, blocked, ..fresh }
     }
 
     pub fn update(&self) -> LinkUpdate {
@@ -164,7 +157,7 @@ impl Link {
                 let old = std::mem::replace(&mut self.settings, settings);
                 let new = &self.settings;
                 self.health.probe_now |= new.enabled && !old.enabled;
-                if (old.max_packet, old.thrifty) != (new.max_packet, new.thrifty) {
+                if (old.max_packet, Profile::of(&old).pads) != (new.max_packet, Profile::of(new).pads) {
                     self.mtu = initial_mtu(new);
                 }
                 if old.known_rate != new.known_rate {
@@ -179,8 +172,12 @@ impl Link {
         self.controller = congestion::controller(options, &self.settings, self.known_rate());
     }
 
-    pub fn known_rate(&self) -> Option<f64> {
-        known_rate(self.role, &self.settings)
+    pub fn profile(&self) -> &'static Profile {
+        Profile::of(&self.settings)
+    }
+
+    fn known_rate(&self) -> Option<f64> {
+        sending_rate(self.role, self.settings.known_rate)
     }
 
     pub fn cap(&self) -> Option<f64> {
@@ -207,18 +204,25 @@ impl Link {
 
     /// Both ends work this out alike, so neither needs to be told.
     pub fn ack_policy(&self) -> AckPolicy {
-        if self.settings.thrifty {
-            AckPolicy { delay: (1.1 * self.serialization(self.full_packet())).max(0.1), packets: 2 }
-        } else {
-            AckPolicy { delay: (self.rtt.min() / 8.0).clamp(0.001, 0.008), packets: 96 }
+        let profile = self.profile();
+        let delay = profile.ack_delay_rtts * self.rtt.min()
+            + profile.ack_delay_packets * self.serialization(self.full_packet());
+        AckPolicy {
+            delay: delay.clamp(profile.ack_delay_bounds.0, profile.ack_delay_bounds.1),
+            packets: profile.ack_packets,
         }
     }
 
-    /// How long the acknowledgement of a packet of `size` wire bytes may be held back. On a thrifty link a full packet
-    /// waits for the next one; a short one has none behind it, and its sender should soon know if the link has died.
+    /// How long the acknowledgement of a packet of `size` wire bytes may be held back.
     pub fn ack_delay(&self, size: u64) -> f64 {
         let usual = self.ack_policy().delay;
-        if self.settings.thrifty && 2 * size < self.full_packet() { usual.min(SHORT_ACK_DELAY) } else { usual }
+        if 2 * size < self.full_packet() { usual.min(self.profile().short_ack_delay) } else { usual }
+    }
+
+    /// A hub has begun to send the link's packets elsewhere, so a full socket no longer holds them up.
+    pub fn on_moved(&mut self) {
+        self.blocked = false;
+        self.request_probe();
     }
 
     /// Whether anything at all may be sent.
@@ -242,14 +246,15 @@ impl Link {
         })
     }
 
-    pub fn count_sent(&mut self, len: usize) {
+    fn count_sent(&mut self, len: usize) {
         self.counters.sent_bytes += self.wire_size(len);
         self.counters.sent_packets += 1;
     }
 
-    pub fn count_received(&mut self, len: usize) {
+    pub fn on_received(&mut self, now: Time, len: usize) {
         self.counters.received_bytes += self.wire_size(len);
         self.counters.received_packets += 1;
+        self.on_heard(now);
     }
 
     pub fn report(&self, now: Time) -> Report {
@@ -290,11 +295,7 @@ fn initial_mtu(settings: &LinkSettings) -> Mtu {
 }
 
 fn probes_mtu(settings: &LinkSettings) -> bool {
-    !settings.thrifty && settings.carrier == Carrier::Udp
-}
-
-fn known_rate(role: Role, settings: &LinkSettings) -> Option<f64> {
-    sending_rate(role, settings.known_rate)
+    Profile::of(settings).pads && settings.carrier == Carrier::Udp
 }
 
 fn sending_rate(role: Role, bits: UpDown<Option<u64>>) -> Option<f64> {

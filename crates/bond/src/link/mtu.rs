@@ -43,7 +43,7 @@ impl Mtu {
         }
     }
 
-    /// Most paths take what the device does, so that is tried first.
+    /// The device's own limit is tried first, since most paths carry it. A binary search follows.
     pub fn wanted_probe(&self, now: Time) -> Option<usize> {
         let size = if self.ceiling == self.limit { self.limit } else { (self.current + self.ceiling).div_ceil(2) };
         (!self.probing && size > self.current && now >= self.search_at).then_some(size)

@@ -20,7 +20,7 @@ impl Link {
         let ((since, debt), rate) = (self.pacer, self.pacing_rate(now));
         // Acknowledgements are never held back, so they must not run up a debt that silences the link.
         let most = (self.burst(now) + 3) as f64 * self.full_packet() as f64;
-        // A late wake-up may make up for one burst.
+        // A sender that wakes late may catch up, by one burst at most.
         self.pacer =
             (now, (debt - rate * now.seconds_since(since)).clamp(-rate * self.controller.burst(), most) + size as f64);
     }
@@ -40,7 +40,7 @@ impl Link {
         if !self.can_send() || self.sent.is_full() || self.window_left() < packet && self.sent.in_flight > 0 {
             return None;
         }
-        // With next to nothing in flight no acknowledgement would come to end a hold.
+        // The controller is not asked while next to nothing is in flight, since no acknowledgement would end its hold.
         let hold =
             if self.sent.in_flight < 2 * packet { Time::ZERO } else { self.controller.hold_until(self.sent_total) };
         let (since, debt) = self.pacer;

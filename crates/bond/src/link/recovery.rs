@@ -89,8 +89,8 @@ impl Link {
         if let Some(packet) = newest {
             let one_way = self.one_way(ack.received_at, packet.at);
             let travelled = one_way - self.serialization(packet.size.into());
-            // Long delays are usual on a thrifty link, and a link that has stayed busy has kept its controller up to date.
-            if !self.settings.thrifty && self.lag.add(now, travelled, &self.rtt) && self.full_since.is_none() {
+            // After a long lag the controller starts afresh, unless the link stayed busy and so kept it up to date.
+            if self.profile().monitored && self.lag.add(now, travelled, &self.rtt) && self.full_since.is_none() {
                 self.controller.on_return(now, f64::INFINITY, true);
             }
             let acked = Acked {
@@ -186,7 +186,7 @@ impl Link {
 
     /// Whether a late packet of a sparse flow is worth a second copy.
     pub fn resends_early(&self) -> bool {
-        !self.settings.thrifty && self.settings.carrier == Carrier::Udp
+        self.profile().hedges && self.settings.carrier == Carrier::Udp
     }
 
     pub fn recovery_due(&self) -> Option<Time> {

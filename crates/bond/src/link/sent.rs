@@ -19,19 +19,15 @@ const CARRIED_PER_RECORD: usize = 2;
 /// A session with more links than this divides that many links' records among them.
 const FULL_SHARES: usize = 4;
 
-/// A control frame to send. Most name state, so that what goes out is current.
+/// A control frame to send. Most only name their subject, so that a resent frame says what is true by then.
+/// `Link` holds the version that was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Notice {
     Open(FlowId),
     Confirm(FlowId),
-    Reset {
-        flow: FlowId,
-        code: ResetCode,
-        after: u64,
-    },
+    Reset { flow: FlowId, code: ResetCode, after: u64 },
     Consumed(FlowId, u64),
     Policy(FlowId),
-    /// With the version that was sent.
     Link(LinkId, u64),
     Options,
 }

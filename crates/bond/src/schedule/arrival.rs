@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::fair::Placement;
-use super::{FlowView, LinkSet, LinkView, Pick, SessionView, allowed};
+use super::fair::{Offer, Placement};
+use super::{LinkSet, LinkView, Pick, SessionView};
 use crate::{FlowId, FlowKind, LinkId, Mode, Time};
 
 /// A sparse stream is placed as if this were all it had, so that its first bytes never take a slow link.
@@ -24,7 +24,7 @@ const WORTH_MOVING: f64 = 1.3;
 /// A datagram flow keeps a distant home for this many seconds after it was last bulk.
 const HOME_SECONDS: f64 = 10.0;
 
-/// Where a bulk datagram flow lives.
+/// The link that a bulk datagram flow keeps to.
 struct Home {
     link: LinkId,
     backlogged_since: Option<Time>,
@@ -39,18 +39,18 @@ pub(super) struct Arrival {
 }
 
 /// What the other links could deliver before a packet on `link` arrived.
-fn head_start(session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> f64 {
-    let lead = |other: &LinkView| match link.arrival - other.arrival {
+fn head_start(offer: &Offer) -> f64 {
+    let lead = |other: &LinkView| match offer.link.arrival - other.arrival {
         // A link that is still speeding up doubles every round trip, so there is no telling what it will have done.
         lead if !other.measured && lead > (2.0 * other.rtt).max(0.05) => f64::INFINITY,
         lead => other.rate * lead.max(0.0),
     };
-    allowed(session, flow).map(lead).sum()
+    offer.allowed().map(lead).sum()
 }
 
 /// Whether a datagram flow's own link, though suspect, would still beat `link` if it answered now. A false alarm must
 /// not send datagrams the long way, where their sender would take them for lost.
-fn worth_waiting(session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> bool {
+fn worth_waiting(Offer { session, flow, link, .. }: &Offer) -> bool {
     let own = session.links().iter().find(|own| Some(own.id) == flow.last_link);
     own.is_some_and(|own| own.suspect && own.id != link.id && own.arrival < link.arrival) && !flow.policy.replicate
 }
@@ -64,38 +64,35 @@ impl Arrival {
         Arrival { hedges: mode == Mode::Balanced, homes: FxHashMap::default(), to_measure: Default::default() }
     }
 
-    fn hedge(&self, session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> LinkSet {
-        let worth_it = self.hedges && !link.steady && flow.fresh + flow.lost <= HEDGED_BYTES && !session.thrifty();
-        let second = allowed(session, flow).find(|other| other.id != link.id);
-        second
-            .filter(|second| worth_it && second.arrival < link.arrival + HEDGE_WITHIN)
-            .map(|second| second.id)
-            .into_iter()
-            .collect()
+    fn hedge(&self, offer @ Offer { session, flow, link, .. }: &Offer) -> LinkSet {
+        let worth_it =
+            self.hedges && !link.steady && flow.fresh + flow.lost <= HEDGED_BYTES && session.profile().hedges;
+        let second = offer.allowed().filter(|other| other.id != link.id).take(usize::from(worth_it));
+        second.filter(|second| second.arrival < link.arrival + HEDGE_WITHIN).map(|second| second.id).collect()
     }
 
-    fn suits_sparse_datagrams(&mut self, session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> bool {
-        let Some(best) = allowed(session, flow).next() else { return false };
+    fn suits_sparse_datagrams(&mut self, offer @ Offer { session, flow, link, .. }: &Offer) -> bool {
+        let Some(best) = offer.allowed().next() else { return false };
         if let Some(home) = self.homes.get(&flow.id) {
-            // A sender slows down when its round trip grows. Were it then sent the short way at times, it would take
-            // what it had overtaken for lost, and never speed up again.
-            let distant = allowed(session, flow).find(|own| own.id == home.link && !similar(own, best));
+            // An application slows down on a distant link, and then looks sparse. If some of its datagrams took a near
+            // link, it would count those that they overtook as lost, and never speed up again.
+            let distant = offer.allowed().find(|own| own.id == home.link && !similar(own, best));
             if session.now().seconds_since(home.bulk_at) > HOME_SECONDS {
                 self.homes.remove(&flow.id);
             } else if let Some(distant) = distant {
                 return distant.id == link.id;
             }
         }
-        let kept = allowed(session, flow).find(|last| Some(last.id) == flow.last_link);
+        let kept = offer.allowed().find(|last| Some(last.id) == flow.last_link);
         let kept = kept.filter(|last| last.arrival <= best.arrival + STICKINESS.max(1.2 * best.packet_time));
         kept.unwrap_or(best).id == link.id
     }
 
-    fn suits_bulk_datagrams(&mut self, session: &dyn SessionView, flow: &FlowView, link: &LinkView) -> bool {
+    fn suits_bulk_datagrams(&mut self, offer @ Offer { session, flow, link, .. }: &Offer) -> bool {
         let now = session.now();
-        let find = |id: Option<LinkId>| allowed(session, flow).find(|link| Some(link.id) == id);
+        let find = |id: Option<LinkId>| offer.allowed().find(|link| Some(link.id) == id);
         let known = self.homes.get(&flow.id).map(|home| home.link);
-        let Some(mut here) = find(known).or(find(flow.last_link)).or(allowed(session, flow).next()) else {
+        let Some(mut here) = find(known).or(find(flow.last_link)).or(offer.allowed().next()) else {
             return false;
         };
         let home = self.homes.entry(flow.id).or_insert(Home { link: here.id, backlogged_since: None, bulk_at: now });
@@ -106,50 +103,40 @@ impl Arrival {
         home.backlogged_since = home.backlogged_since.or(Some(now)).filter(|_| spills);
         if home.backlogged_since.is_some_and(|since| now.seconds_since(since) > BACKLOGGED_SECONDS) {
             let group = |centre: &LinkView| -> f64 {
-                allowed(session, flow).filter(|link| link.measured && similar(link, centre)).map(|link| link.rate).sum()
+                offer.allowed().filter(|link| link.measured && similar(link, centre)).map(|link| link.rate).sum()
             };
-            let fastest =
-                allowed(session, flow).filter(|link| link.measured).max_by(|a, b| group(a).total_cmp(&group(b)));
+            let fastest = offer.allowed().filter(|link| link.measured).max_by(|a, b| group(a).total_cmp(&group(b)));
             if let Some(better) = fastest.filter(|better| here.measured && group(better) > WORTH_MOVING * group(here)) {
                 (here, home.backlogged_since) = (better, None);
             }
-            self.to_measure =
-                (allowed(session, flow).filter(|link| !similar(link, here)).map(|link| link.id).collect(), now);
+            self.to_measure = (offer.allowed().filter(|link| !similar(link, here)).map(|link| link.id).collect(), now);
         }
-        // Within its group it lives on the largest link, and so spills least.
+        // Among links of similar delay it keeps to the fastest, so that the least spills onto others.
         let larger = |other: &&LinkView| other.measured && similar(other, here) && other.rate > 2.0 * here.rate;
-        here = allowed(session, flow).find(larger).filter(|_| spills).unwrap_or(here);
+        here = offer.allowed().find(larger).filter(|_| spills).unwrap_or(here);
         home.link = here.id;
         link.id == here.id || spills && similar(link, here) && link.arrival < here.arrival + SIMILAR
     }
 }
 
 impl Placement for Arrival {
-    fn place(
-        &mut self,
-        session: &dyn SessionView,
-        flow: &FlowView,
-        sparse: bool,
-        share: f64,
-        link: &LinkView,
-    ) -> Option<Pick> {
-        let mut resend = false;
+    fn place(&mut self, offer: &Offer) -> Option<Pick> {
+        let &Offer { session, flow, sparse, share, .. } = offer;
+        let (mut resend, ordered) = (false, session.profile().orders_datagrams);
         let suits = match flow.kind {
-            FlowKind::Datagram if !session.thrifty() && worth_waiting(session, flow, link) => false,
-            FlowKind::Datagram if sparse => self.suits_sparse_datagrams(session, flow, link),
-            // One slow link is never enough, and their delays vary too much to keep order anyway.
-            FlowKind::Datagram if session.thrifty() => true,
-            FlowKind::Datagram => self.suits_bulk_datagrams(session, flow, link),
+            FlowKind::Datagram if ordered && worth_waiting(offer) => false,
+            FlowKind::Datagram if sparse => self.suits_sparse_datagrams(offer),
+            FlowKind::Datagram => !ordered || self.suits_bulk_datagrams(offer),
             FlowKind::Stream => {
-                let head_start = head_start(session, flow, link);
+                let head_start = head_start(offer);
                 let backlog = (flow.fresh + flow.lost) as f64;
                 let backlog = if sparse { backlog.min(SPARSE_BACKLOG) } else { backlog };
                 resend = flow.lost as f64 > head_start * share;
                 resend || flow.fresh > 0 && backlog > head_start * share
             }
         };
-        let copies = if suits && sparse { self.hedge(session, flow, link) } else { LinkSet::default() };
-        suits.then_some(Pick { flow: flow.id, resend, skip: 0, sparse, copies })
+        let copies = if suits && sparse { self.hedge(offer) } else { LinkSet::default() };
+        suits.then_some(Pick { resend, copies, ..offer.accept() })
     }
 
     fn forget(&mut self, flow: FlowId) {
@@ -168,6 +155,7 @@ impl Placement for Arrival {
 
 #[cfg(test)]
 mod tests {
+    use super::super::FlowView;
     use super::super::fixture::*;
     use super::*;
 
@@ -178,7 +166,7 @@ mod tests {
         let (mut session, mut arrival) = (Fixture::new(&[near, far], &[]), Arrival::new(Mode::Balanced));
         let mut takers = |seconds, sparse| {
             session.now = Time::ZERO.plus_seconds(seconds);
-            [near, far].map(|link| arrival.place(&session, &datagrams, sparse, 1.0, &link).is_some())
+            [near, far].map(|link| arrival.place(&Offer { sparse, ..session.offer(&link, &datagrams) }).is_some())
         };
         assert_eq!(takers(0.0, false), [false, true]);
         assert_eq!(takers(9.0, true), [false, true]);

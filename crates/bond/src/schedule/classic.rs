@@ -1,28 +1,17 @@
 //! The schedulers known from Multipath TCP. They choose the link; [`super::fair`] chooses the flow.
 
-use super::fair::Placement;
-use super::{FlowView, LinkSet, LinkView, Pick, SessionView, allowed};
+use super::fair::{Offer, Placement};
+use super::{LinkView, Pick};
 use crate::LinkId;
-
-fn next_frame(flow: &FlowView, sparse: bool) -> Pick {
-    Pick { flow: flow.id, resend: true, skip: 0, sparse, copies: LinkSet::default() }
-}
 
 /// A link takes only what the windows of the links with shorter round trips have no room for.
 pub(super) struct MinRtt;
 
 impl Placement for MinRtt {
-    fn place(
-        &mut self,
-        session: &dyn SessionView,
-        flow: &FlowView,
-        sparse: bool,
-        share: f64,
-        link: &LinkView,
-    ) -> Option<Pick> {
-        let nearer = allowed(session, flow).filter(|other| other.rtt < link.rtt);
+    fn place(&mut self, offer: &Offer) -> Option<Pick> {
+        let nearer = offer.allowed().filter(|other| other.rtt < offer.link.rtt);
         let room: u64 = nearer.map(|other| other.free_packets() * other.mtu as u64).sum();
-        ((flow.fresh + flow.lost) as f64 > room as f64 * share).then(|| next_frame(flow, sparse))
+        ((offer.flow.fresh + offer.flow.lost) as f64 > room as f64 * offer.share).then(|| offer.accept())
     }
 }
 
@@ -34,17 +23,10 @@ pub(super) struct RoundRobin {
 }
 
 impl Placement for RoundRobin {
-    fn place(
-        &mut self,
-        session: &dyn SessionView,
-        flow: &FlowView,
-        sparse: bool,
-        _: f64,
-        link: &LinkView,
-    ) -> Option<Pick> {
-        let open = allowed(session, flow).filter(|other| other.open || other.id == link.id).map(|other| other.id);
+    fn place(&mut self, offer: &Offer) -> Option<Pick> {
+        let open = offer.allowed().filter(|other| other.open || other.id == offer.link.id).map(|other| other.id);
         self.offered = open.min_by_key(|&id| (Some(id) <= self.last, id));
-        (self.offered == Some(link.id)).then(|| next_frame(flow, sparse))
+        (self.offered == Some(offer.link.id)).then(|| offer.accept())
     }
 
     fn on_sent(&mut self, bytes: usize) {
@@ -58,17 +40,10 @@ impl Placement for RoundRobin {
 pub(super) struct Redundant;
 
 impl Placement for Redundant {
-    fn place(
-        &mut self,
-        session: &dyn SessionView,
-        flow: &FlowView,
-        sparse: bool,
-        _: f64,
-        link: &LinkView,
-    ) -> Option<Pick> {
+    fn place(&mut self, offer: &Offer) -> Option<Pick> {
         // A flow that is kept to slow links would otherwise wait for ever behind other flows' copies.
-        let leads = !link.behind || allowed(session, flow).all(|other| other.behind);
-        leads.then(|| Pick { copies: flow.allowed, ..next_frame(flow, sparse) })
+        let leads = !offer.link.behind || offer.allowed().all(|other| other.behind);
+        leads.then(|| Pick { copies: offer.flow.allowed, ..offer.accept() })
     }
 }
 
@@ -79,30 +54,25 @@ impl Placement for Redundant {
 pub(super) struct Otias;
 
 impl Placement for Otias {
-    fn place(
-        &mut self,
-        session: &dyn SessionView,
-        flow: &FlowView,
-        sparse: bool,
-        share: f64,
-        link: &LinkView,
-    ) -> Option<Pick> {
+    fn place(&mut self, offer: &Offer) -> Option<Pick> {
+        let Offer { flow, link, share, .. } = offer;
         let delivers_first = |other: &LinkView| other.cwnd() * ((link.rtt / other.rtt - 1.0) / 2.0).max(0.0);
-        let ahead = (allowed(session, flow).map(delivers_first).sum::<f64>() * share) as u64;
+        let ahead = (offer.allowed().map(delivers_first).sum::<f64>() * share) as u64;
         let (resend, skip) = (flow.lost > ahead, ahead.saturating_sub(flow.lost));
-        (flow.fresh + flow.lost > ahead).then(|| Pick { resend, skip, ..next_frame(flow, sparse) })
+        (flow.fresh + flow.lost > ahead).then(|| Pick { resend, skip, ..offer.accept() })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::super::fixture::*;
+    use super::super::{FlowView, LinkSet};
     use super::*;
 
     /// What each link would be given.
     fn offers(placement: &mut impl Placement, links: &[LinkView], flow: FlowView) -> Vec<Option<Pick>> {
         let session = Fixture::new(links, &[]);
-        links.iter().map(|link| placement.place(&session, &flow, false, 1.0, link).filter(|_| link.open)).collect()
+        links.iter().map(|link| placement.place(&session.offer(link, &flow)).filter(|_| link.open)).collect()
     }
 
     fn takers(placement: &mut impl Placement, links: &[LinkView], flow: FlowView) -> Vec<bool> {
@@ -125,8 +95,7 @@ mod tests {
         let links = [link(3, 10, 0.1), link(0, 10, 0.2), full(link(1, 10, 0.3)), link(2, 10, 0.4)];
         let (session, mut turns) = (Fixture::new(&links, &[]), RoundRobin::default());
         let order = [(); 5].map(|()| {
-            let taker =
-                links.iter().find(|link| link.open && turns.place(&session, &flow(1, 9), false, 1.0, link).is_some());
+            let taker = links.iter().find(|link| link.open && turns.place(&session.offer(link, &flow(1, 9))).is_some());
             turns.on_sent(100);
             taker.unwrap().id.0
         });

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::{FlowView, LinkView, Pick, Scheduler, SessionView};
+use super::{FlowView, LinkSet, LinkView, Pick, Scheduler, SessionView};
 use crate::{FlowId, FlowKind, Mode, Priority, Time};
 
 /// A class that waits is owed this share of what the classes above it send.
@@ -20,25 +20,37 @@ const SPARSE_SHARE: f64 = 1.0 / 16.0;
 const DEVICE_FLOWS: f64 = 4.0;
 /// A flow that has sent less than this is sparse whatever else its device does.
 const TINY: f64 = 256.0;
-/// Up to this much lost data, which is what a thrifty link holds when it dies, is resent on more than one link.
-const DUPLICATED_BYTES: u64 = 3000;
 /// Devices beyond this many share turns.
 const DEVICES: u16 = 1024;
 /// How far a link looks for a flow that it suits.
 const LANES_SEARCHED: usize = 32;
 const FLOWS_SEARCHED: usize = 8;
 
+/// A link that is free to send, offered to a flow whose turn it is.
+pub(super) struct Offer<'a> {
+    pub session: &'a dyn SessionView,
+    pub link: &'a LinkView,
+    pub flow: &'a FlowView,
+    pub sparse: bool,
+    /// The part of the bond that the flow can expect.
+    pub share: f64,
+}
+
+impl Offer<'_> {
+    /// The links that the flow may use, soonest arrival first.
+    pub fn allowed(&self) -> impl Iterator<Item = &LinkView> {
+        self.session.links().iter().filter(|link| self.flow.allowed.contains(link.id))
+    }
+
+    /// The flow's next frame, lost data first, with no copies.
+    pub fn accept(&self) -> Pick {
+        Pick { flow: self.flow.id, resend: true, skip: 0, sparse: self.sparse, copies: LinkSet::default() }
+    }
+}
+
 /// Decides whether a link suits a flow.
 pub(super) trait Placement: Send {
-    /// `share` is the part of the bond that the flow can expect.
-    fn place(
-        &mut self,
-        session: &dyn SessionView,
-        flow: &FlowView,
-        sparse: bool,
-        share: f64,
-        link: &LinkView,
-    ) -> Option<Pick>;
+    fn place(&mut self, offer: &Offer) -> Option<Pick>;
 
     /// A frame of the last placement was written.
     fn on_sent(&mut self, _bytes: usize) {}
@@ -60,11 +72,12 @@ const BULK: usize = 2;
 const LOW: usize = 3;
 
 /// Who takes turns within a class.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 enum Owner {
     Device(u16),
-    /// On thrifty links each stream has its own turn, and all datagrams have one between them.
+    /// These two are for a profile that does not share by device.
     Stream(FlowId),
+    #[default]
     Datagrams,
 }
 
@@ -95,6 +108,7 @@ impl Bucket {
     }
 }
 
+#[derive(Default)]
 struct Entry {
     bucket: Bucket,
     key: (Owner, Option<u8>),
@@ -188,19 +202,19 @@ impl<P: Placement> Fair<P> {
 
     fn pick_from(&mut self, session: &dyn SessionView, link: &LinkView, class: usize) -> Option<Pick> {
         let Class { lanes, flows, .. } = &self.classes[class];
-        let limit = sparse_limit(session);
+        let (limit, share) = (sparse_limit(session), 1.0 / *flows as f64);
         for &id in lanes.iter().take(LANES_SEARCHED).flat_map(|lane| lane.flows.iter().take(FLOWS_SEARCHED)) {
             let Some(flow) = session.flow(id).filter(|flow| flow.allowed.contains(link.id)) else { continue };
             let sparse = class == SPARSE
                 || class == HIGH && self.entries.get(&id).is_some_and(|entry| entry.bucket.level < limit);
-            if let Some(pick) = self.placement.place(session, &flow, sparse, 1.0 / *flows as f64, link) {
-                // On thrifty links a second loss would cost several seconds more.
-                let duplicated = pick.resend && session.thrifty() && flow.lost <= DUPLICATED_BYTES;
+            if let Some(pick) = self.placement.place(&Offer { session, link, flow: &flow, sparse, share }) {
+                let duplicated =
+                    pick.resend && session.profile().duplicated_bytes.is_some_and(|most| flow.lost <= most);
                 let copies = if sparse && (self.replicates_sparse || duplicated) {
                     flow.allowed
                 } else if duplicated {
                     let others = session.links().iter().map(|other| other.id).filter(|&id| id != link.id);
-                    // Calls tend to fail together.
+                    // Satellite calls tend to drop together, so more copies go out while any is failing.
                     let failing = session.links().iter().any(|other| !flow.allowed.contains(other.id));
                     others.filter(|&id| flow.allowed.contains(id)).take(if failing { 3 } else { 1 }).collect()
                 } else {
@@ -216,17 +230,12 @@ impl<P: Placement> Fair<P> {
 impl<P: Placement> Scheduler for Fair<P> {
     fn on_ready(&mut self, session: &dyn SessionView, flow: &FlowView) {
         let owner = match flow.kind {
-            _ if !session.thrifty() => Owner::Device(flow.policy.device % DEVICES),
+            _ if session.profile().shares_by_device => Owner::Device(flow.policy.device % DEVICES),
             FlowKind::Stream => Owner::Stream(flow.id),
             FlowKind::Datagram => Owner::Datagrams,
         };
         let key = (owner, flow.policy.links);
-        let entry = self.entries.entry(flow.id).or_insert(Entry {
-            bucket: Bucket::default(),
-            key,
-            class: None,
-            turn_used: 0.0,
-        });
+        let entry = self.entries.entry(flow.id).or_default();
         entry.key = key;
         entry.bucket.leak(session.now(), session.rate() * SPARSE_SHARE);
         let level = entry.bucket.level;
@@ -256,7 +265,7 @@ impl<P: Placement> Scheduler for Fair<P> {
         let (owner, level) = (entry.key.0, entry.bucket.level);
 
         // A turn is a millisecond of the bond, so that fast flows are written out in large pieces.
-        let turn = (session.rate() * 0.001).clamp(if session.thrifty() { 400.0 } else { 1400.0 }, 65_536.0);
+        let turn = (session.rate() * 0.001).clamp(session.profile().least_turn, 65_536.0);
         let Class { lanes, owed, .. } = &mut self.classes[class];
         *owed = (*owed - bytes).max(0.0);
         take_turn(&mut lanes[lane].flows, place, entry.turn_used + bytes, turn);

@@ -1,6 +1,8 @@
 //! Links and flows for the schedulers' tests.
 
+use super::fair::Offer;
 use super::{FlowView, LinkSet, LinkView, SessionView};
+use crate::profile::Profile;
 use crate::{FlowId, FlowKind, LinkId, Policy, Time};
 
 pub const MTU: u64 = 1500;
@@ -55,6 +57,10 @@ impl Fixture {
     pub fn new(links: &[LinkView], flows: &[FlowView]) -> Fixture {
         Fixture { now: Time::ZERO, links: links.into(), flows: flows.into() }
     }
+
+    pub fn offer<'a>(&'a self, link: &'a LinkView, flow: &'a FlowView) -> Offer<'a> {
+        Offer { session: self, link, flow, sparse: false, share: 1.0 }
+    }
 }
 
 impl SessionView for Fixture {
@@ -74,7 +80,7 @@ impl SessionView for Fixture {
         self.links.iter().map(|link| link.rate).sum()
     }
 
-    fn thrifty(&self) -> bool {
-        false
+    fn profile(&self) -> &'static Profile {
+        Default::default()
     }
 }

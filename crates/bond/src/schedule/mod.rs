@@ -8,6 +8,7 @@ mod fair;
 mod fixture;
 
 use self::fair::Fair;
+use crate::profile::Profile;
 use crate::{FlowId, FlowKind, LinkId, Options, Policy, SchedulerKind, Time};
 
 /// A set of links, a bit for each.
@@ -100,8 +101,8 @@ pub(crate) trait SessionView {
     /// The summed rate of the links in use.
     fn rate(&self) -> f64;
 
-    /// Whether every link in use is thrifty.
-    fn thrifty(&self) -> bool;
+    /// That of the fastest link in use.
+    fn profile(&self) -> &'static Profile;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,12 +140,6 @@ pub(crate) trait Scheduler: Send {
     fn rescues(&self) -> bool {
         false
     }
-}
-
-/// The links that `flow` may use, soonest arrival first.
-fn allowed<'a>(session: &'a dyn SessionView, flow: &FlowView) -> impl Iterator<Item = &'a LinkView> + use<'a> {
-    let allowed = flow.allowed;
-    session.links().iter().filter(move |link| allowed.contains(link.id))
 }
 
 pub(crate) fn scheduler(options: &Options) -> Box<dyn Scheduler> {

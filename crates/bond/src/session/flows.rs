@@ -1,262 +1,317 @@
-//! The table of flows. Every change to a flow goes through [`Session::edit`], which keeps the rest in step.
+//! The table of flows, and what the peer's frames do to it.
+//!
+//! A change to a flow is followed by [`Flows::settle`], which keeps the timers, the queue and the driver in step.
 
-use super::Session;
-use super::selection::Snapshot;
-use crate::flow::{Body, FLOW_FLOOR, Flow, KEPT, Pool, SendHalf};
+use std::collections::BTreeSet;
+
+use rustc_hash::FxSeededState;
+
+use super::context::Context;
+use super::memory::Memory;
+use super::queue::SendQueue;
+use crate::flow::{Body, Confirmation, FLOW_FLOOR, Flow, FlowTable, Handle, Interest, Pool, SendHalf, Setup};
 use crate::link::Notice;
-use crate::schedule::SessionView;
-use crate::{Event, FlowId, FlowKind, ResetCode, Time};
+use crate::ranges::RangeSet;
+use crate::wire::{DatagramHead, StreamHead};
+use crate::{Dropped, Event, FlowId, FlowKind, Opening, Options, Policy, ResetCode, Time};
 
 /// Seconds that a reader has to take the last datagrams of a flow that the peer has reset. A stream's has no limit.
 const LINGER: f64 = 5.0;
-/// Unsent data that keeps the links fed between two visits of the driver: seconds of the bond, within these bytes.
-const FEED_SECONDS: f64 = 0.004;
-const FEED_BYTES: (f64, f64) = (65_536.0, 524_288.0);
-const MIN_WINDOW: f64 = 262_144.0;
-/// A datagram is dropped after waiting this many seconds and a round trip, or this long with no link at all.
-const DATAGRAM_WAIT: f64 = 0.06;
-const DATAGRAM_WAIT_UNLINKED: f64 = 3.0;
+/// A session counts as having traffic for this many seconds after the last.
+pub(super) const TRAFFIC_LINGERS: f64 = 2.0;
 
-impl Session {
+pub(super) struct Flows {
+    pub table: FlowTable,
+    /// How many flows this end has opened.
+    opened: u64,
+    /// The peer's flows that have been heard of, so that a late frame does not revive one.
+    pub peer_flows: RangeSet,
+    pub timers: BTreeSet<(Time, FlowId)>,
+    pub queue: SendQueue,
+    pub memory: Memory,
+    pub last_traffic: Option<Time>,
+}
+
+impl Flows {
+    pub fn new(options: &Options, seed: u64) -> Flows {
+        Flows {
+            table: FlowTable::with_hasher(FxSeededState::with_seed(seed as usize)),
+            opened: 0,
+            peer_flows: RangeSet::default(),
+            timers: BTreeSet::new(),
+            queue: SendQueue::new(options),
+            memory: Memory::default(),
+            last_traffic: None,
+        }
+    }
+
     /// In order, so that runs from one seed are alike.
-    pub(super) fn flow_ids(&self) -> Vec<FlowId> {
-        let mut ids: Vec<_> = self.flows.keys().copied().collect();
+    pub fn ids(&self) -> Vec<FlowId> {
+        let mut ids: Vec<_> = self.table.keys().copied().collect();
         ids.sort_unstable();
         ids
     }
 
-    pub(super) fn add_flow(&mut self, id: FlowId, flow: Flow) {
-        // An outage that no flow has sat through does not count against this one.
-        if self.flows.is_empty() {
-            self.outage_since = self.outage_since.and(Some(self.now));
+    pub fn has_traffic(&self, cx: &Context) -> bool {
+        // In an outage, the resets of flows that are gone can wait for whatever next needs a link.
+        self.queue.waiting > 0
+            || cx.notices.has_urgent() && (cx.outage_since.is_none() || !self.table.is_empty())
+            || self.last_traffic.is_some_and(|at| cx.now.seconds_since(at) < TRAFFIC_LINGERS)
+    }
+
+    pub fn open(&mut self, cx: &mut Context, flow: Flow) -> FlowId {
+        let id = FlowId(2 * self.opened + cx.role as u64);
+        self.opened += 1;
+        self.insert(cx, id, flow);
+        cx.notices.push(Notice::Open(id));
+        id
+    }
+
+    fn insert(&mut self, cx: &mut Context, id: FlowId, flow: Flow) {
+        // An outage that began while there were no flows is timed from the first one.
+        if self.table.is_empty() {
+            cx.outage_since = cx.outage_since.and(Some(cx.now));
         }
-        self.flows.insert(id, Box::new(flow));
+        self.table.insert(id, Box::new(flow));
     }
 
-    pub(super) fn edit<R>(&mut self, id: FlowId, change: impl FnOnce(&mut Flow, &mut Pool) -> R) -> Option<R> {
-        let result = self.edit_quietly(id, change)?;
-        self.settle(id);
+    /// Changes a flow and settles it.
+    pub fn edit<R>(
+        &mut self,
+        cx: &mut Context,
+        id: FlowId,
+        change: impl FnOnce(&mut Flow, &mut Pool) -> R,
+    ) -> Option<R> {
+        let result = self.memory.track(self.table.get_mut(&id)?, change);
+        self.settle(cx, id);
         Some(result)
     }
 
-    /// The caller settles the flow afterwards.
-    pub(super) fn edit_quietly<R>(&mut self, id: FlowId, change: impl FnOnce(&mut Flow, &mut Pool) -> R) -> Option<R> {
-        let flow = self.flows.get_mut(&id)?;
-        self.usage -= flow.usage();
-        let result = change(flow, &mut self.pool);
-        self.usage += flow.usage();
-        Some(result)
-    }
-
-    pub(super) fn edit_sending(&mut self, id: FlowId, change: impl FnOnce(&mut SendHalf, &mut Pool)) {
-        self.edit(id, |flow, pool| {
+    pub fn edit_sending(&mut self, cx: &mut Context, id: FlowId, change: impl FnOnce(&mut SendHalf, &mut Pool)) {
+        self.edit(cx, id, |flow, pool| {
             if let (Body::Stream(send, _), None) = (&mut flow.body, flow.reset) {
                 change(send, pool);
             }
         });
     }
 
+    /// For a change to how a flow is scheduled.
+    pub fn reschedule(&mut self, cx: &mut Context, id: FlowId, change: impl FnOnce(&mut Flow)) {
+        self.queue.forget(&mut self.table, id);
+        self.edit(cx, id, |flow, _| change(flow));
+    }
+
     /// Acts on whatever a change to the flow has brought about.
-    pub(super) fn settle(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get(&id) else { return };
-        let all_read = match (&flow.body, flow.reset) {
-            (_, None) => false,
-            (Body::Stream(_, receive), Some((_, after))) => receive.consumed >= after,
-            (Body::Datagram(_, inbox), Some(_)) => !inbox.is_readable() || !flow.announced,
-        };
-        if let Some((code, _)) = flow.reset.filter(|_| all_read || flow.abandoned) {
-            return self.remove(id, Some(code));
+    pub fn settle(&mut self, cx: &mut Context, id: FlowId) {
+        let Some(flow) = self.table.get_mut(&id) else { return };
+        let reset = flow.reset_in_effect();
+        if reset.is_some() || flow.is_spent() {
+            return self.remove(cx, id, reset);
         }
-        if flow.is_spent() {
-            return self.remove(id, None);
+        if flow.reader == Interest::Waiting && flow.is_held() && flow.is_readable() {
+            flow.reader = Interest::Active;
+            cx.events.push_back(Event::Readable(id));
+        }
+        if flow.writer == Interest::Waiting
+            && (flow.reset.is_some() || self.memory.room(cx, flow, self.queue.waiting).0 > 0)
+        {
+            flow.writer = if flow.reset.is_some() { Interest::Ended } else { Interest::Active };
+            cx.events.push_back(Event::Writable(id));
         }
         let timer = match &flow.body {
-            Body::Datagram(..) if flow.reset.is_some() => flow.timer.or(Some(self.now.plus_seconds(LINGER))),
+            Body::Datagram(..) if flow.reset.is_some() => flow.timer.or(Some(cx.now.plus_seconds(LINGER))),
             Body::Datagram(_, inbox) => inbox.deadline(),
             Body::Stream(..) => None,
         };
-        let writable =
-            flow.wants_writable && (self.room_of(flow).0 > 0 || flow.reset.is_some() && !flow.writer_told_of_reset);
-        let (waits, queued) = (flow.backlog() != (0, 0), flow.queued);
-
-        let Some(flow) = self.flows.get_mut(&id) else { return };
-        if flow.wants_readable && flow.announced && !flow.abandoned && flow.is_readable() {
-            flow.wants_readable = false;
-            self.events.push_back(Event::Readable(id));
-        }
-        if writable {
-            (flow.wants_writable, flow.writer_told_of_reset) = (false, flow.reset.is_some());
-            self.events.push_back(Event::Writable(id));
-        }
         if timer != flow.timer {
-            let old = std::mem::replace(&mut flow.timer, timer);
-            self.move_timer(id, old, timer);
+            std::mem::replace(&mut flow.timer, timer).inspect(|&old| _ = self.timers.remove(&(old, id)));
+            self.timers.extend(timer.map(|due| (due, id)));
         }
-        if waits && !queued {
-            self.mark_queued(id, true);
-            let snapshot = Snapshot { now: self.now, selection: &self.selection, flows: &self.flows };
-            snapshot.flow(id).inspect(|view| self.scheduler.on_ready(&snapshot, view));
-        } else if queued && !waits {
-            self.tell_sent(id, 0);
+        match (flow.backlog() != (0, 0), flow.queued) {
+            (true, false) => self.queue.push(cx, &mut self.table, id),
+            (false, true) => self.queue.on_sent(cx, &mut self.table, id, 0),
+            _ => {}
         }
-    }
-
-    fn move_timer(&mut self, id: FlowId, old: Option<Time>, new: Option<Time>) {
-        if let Some(old) = old {
-            self.flow_timers.remove(&(old, id));
-        }
-        self.flow_timers.extend(new.map(|due| (due, id)));
-    }
-
-    fn mark_queued(&mut self, id: FlowId, queued: bool) {
-        let Some(flow) = self.flows.get_mut(&id).filter(|flow| flow.queued != queued) else { return };
-        flow.queued = queued;
-        let step = if queued { 1 } else { -1 };
-        self.waiting = self.waiting.saturating_add_signed(step);
-        if flow.policy.links.is_some() {
-            self.waiting_labelled = self.waiting_labelled.saturating_add_signed(step);
-        }
-    }
-
-    pub(super) fn tell_sent(&mut self, id: FlowId, bytes: usize) {
-        let drained = self.flows.get(&id).is_none_or(|flow| flow.backlog() == (0, 0));
-        let snapshot = Snapshot { now: self.now, selection: &self.selection, flows: &self.flows };
-        self.scheduler.on_sent(&snapshot, id, bytes, drained);
-        if drained {
-            self.mark_queued(id, false);
-        }
-    }
-
-    /// For a change to how a flow is scheduled.
-    pub(super) fn reschedule(&mut self, id: FlowId, change: impl FnOnce(&mut Flow)) {
-        self.scheduler.forget(id);
-        self.mark_queued(id, false);
-        self.edit(id, |flow, _| change(flow));
     }
 
     /// `reset` is told to the driver, if it knows the flow.
-    fn remove(&mut self, id: FlowId, reset: Option<ResetCode>) {
-        self.scheduler.forget(id);
-        self.mark_queued(id, false);
-        let Some(flow) = self.flows.remove(&id) else { return };
-        self.usage -= flow.usage();
-        self.move_timer(id, flow.timer, None);
-        if let (true, None, Body::Stream(_, receive)) =
-            (flow.report_queued, reset.filter(|_| flow.abandoned), &flow.body)
+    fn remove(&mut self, cx: &mut Context, id: FlowId, reset: Option<ResetCode>) {
+        self.queue.forget(&mut self.table, id);
+        let Some(flow) = self.table.remove(&id) else { return };
+        self.memory.usage -= flow.usage();
+        flow.timer.inspect(|&due| _ = self.timers.remove(&(due, id)));
+        if let Body::Stream(_, receive) = &flow.body
+            && flow.report_queued
+            && (reset.is_none() || flow.handle == Handle::Held)
         {
             // The queued report would otherwise go out with the offset that it was made at.
-            self.notices.push(Notice::Consumed(id, receive.consumed));
+            cx.notices.push(Notice::Consumed(id, receive.consumed));
         }
-        if let Some(code) = reset.filter(|_| flow.announced && !flow.is_let_go()) {
+        if let Some(code) = reset.filter(|_| flow.is_announced() && flow.handle != Handle::Released) {
             if let Body::Stream(_, receive) = &flow.body
                 && code == ResetCode::SESSION_LOST
                 && receive.in_order() > receive.consumed
             {
-                self.events.push_back(Event::Unread { flow: id, bytes: receive.unread() });
+                cx.events.push_back(Event::Unread { flow: id, bytes: receive.unread() });
             }
-            self.events.push_back(Event::Reset { flow: id, code });
+            cx.events.push_back(Event::Reset { flow: id, code });
         }
     }
 
-    /// Ends a flow at both ends at once, with whatever it holds.
-    pub(super) fn kill(&mut self, flow: FlowId, code: ResetCode) {
-        self.remove(flow, Some(code));
-        self.notices.push(Notice::Reset { flow, code, after: 0 });
+    /// Ends a flow at both ends at once, and discards whatever it holds.
+    fn abort(&mut self, cx: &mut Context, flow: FlowId, code: ResetCode) {
+        self.remove(cx, flow, Some(code));
+        cx.notices.push(Notice::Reset { flow, code, after: 0 });
     }
 
-    pub(super) fn is_own(&self, id: FlowId) -> bool {
-        id.0 % 2 == self.role as u64
+    pub fn abort_all(&mut self, cx: &mut Context) {
+        self.ids().into_iter().for_each(|flow| self.abort(cx, flow, ResetCode::SESSION_LOST));
+    }
+
+    /// When the present outage has lasted too long for the flows.
+    pub fn outage_ends(&self, cx: &Context) -> Option<Time> {
+        cx.outage_since.filter(|_| !self.table.is_empty()).map(|since| since + cx.options.outage)
+    }
+
+    pub fn handle_timeout(&mut self, cx: &mut Context) {
+        let now = cx.now;
+        while let Some(&(_, id)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.timers.pop_first();
+            if let Some((code, _)) = self.table.get(&id).and_then(|flow| flow.reset) {
+                self.abort(cx, id, code);
+            }
+            self.edit(cx, id, |flow, _| {
+                if let Body::Datagram(_, inbox) = &mut flow.body {
+                    inbox.release_due(now);
+                }
+            });
+        }
+        if self.outage_ends(cx).is_some_and(|due| due <= now) {
+            self.abort_all(cx);
+        }
+        if !self.has_traffic(cx) {
+            self.memory.pool = Pool::default();
+        }
+    }
+
+    /// Tells the peer how much has been read, since the acknowledgements that said so may have died with their links.
+    pub fn report_reading(&mut self, cx: &mut Context) {
+        for id in self.ids() {
+            if let Some(flow) = self.table.get_mut(&id)
+                && let Body::Stream(_, receive) = &mut flow.body
+                && receive.report()
+                && !std::mem::replace(&mut flow.report_queued, true)
+            {
+                cx.notices.push(Notice::Consumed(id, receive.consumed));
+            }
+        }
+    }
+
+    fn is_new_from_peer(&self, cx: &Context, id: FlowId) -> bool {
+        !cx.is_own(id) && !self.peer_flows.contains(id.0 / 2)
     }
 
     /// Notes that the peer has used `id`, and says whether that is news.
-    pub(super) fn note_peer_flow(&mut self, id: FlowId) -> bool {
-        let number = id.0 / 2;
-        if self.is_own(id) || self.peer_flows.contains(number) {
-            return false;
+    fn note_peer_flow(&mut self, cx: &Context, id: FlowId) -> bool {
+        let new = self.is_new_from_peer(cx, id);
+        if new {
+            self.peer_flows.insert(id.0 / 2..id.0 / 2 + 1);
+            self.peer_flows.fill_gaps_beyond(cx.limits.flows as usize + 64);
         }
-        self.peer_flows.insert(number..number + 1);
-        self.peer_flows.fill_gaps_beyond(self.limits.flows as usize + 64);
-        true
+        new
     }
 
     /// Makes sure that a flow that a frame names exists, unless it is over or cannot be. Any frame may come first.
-    pub(super) fn admit(&mut self, id: FlowId, kind: FlowKind) -> bool {
-        match self.flows.get(&id).map(|flow| flow.kind()) {
+    fn admit(&mut self, cx: &mut Context, id: FlowId, kind: FlowKind) -> bool {
+        match self.table.get(&id).map(|flow| flow.kind()) {
             Some(known) if known == kind => return true,
-            Some(_) => self.kill(id, ResetCode::VIOLATION),
-            None if !self.note_peer_flow(id) => {}
-            None if self.flows.len() >= self.limits.flows as usize => self.kill(id, ResetCode::TOO_MANY_FLOWS),
+            Some(_) => self.abort(cx, id, ResetCode::VIOLATION),
+            None if !self.note_peer_flow(cx, id) => {}
+            None if self.table.len() >= cx.limits.flows as usize => self.abort(cx, id, ResetCode::TOO_MANY_FLOWS),
             None => {
-                self.add_flow(id, Flow::new(kind));
+                self.insert(cx, id, Flow::new(kind));
                 return true;
             }
         }
         false
     }
 
-    pub(super) fn on_flow_timer(&mut self, id: FlowId) {
-        let now = self.now;
-        match self.flows.get(&id).and_then(|flow| flow.reset) {
-            Some((code, _)) => self.kill(id, code),
-            None => {
-                self.edit(id, |flow, _| {
-                    if let Body::Datagram(_, inbox) = &mut flow.body {
-                        inbox.release_due(now);
-                    }
-                });
+    /// `opening` is `None` for a kind of flow that is unknown here.
+    pub fn on_open(&mut self, cx: &mut Context, id: FlowId, opening: Option<Opening>) {
+        self.last_traffic = Some(cx.now);
+        let Some(opening) = opening else {
+            if self.note_peer_flow(cx, id) {
+                self.abort(cx, id, ResetCode::VIOLATION);
             }
-        }
-    }
-
-    /// How much a stream may take now, and whether the memory budget is what limits it.
-    pub(super) fn room_of(&self, flow: &Flow) -> (usize, bool) {
-        let (Body::Stream(send, _), None, false) = (&flow.body, flow.reset, flow.is_let_go()) else {
-            return (0, false);
+            return;
         };
-        let sharers = self.waiting.max(1) as f64;
-        let feed =
-            ((self.selection.rate * FEED_SECONDS).clamp(FEED_BYTES.0, FEED_BYTES.1) / sharers).max(FLOW_FLOOR as f64);
-        let ahead = feed + 1.25 * self.selection.head_start / sharers;
-        let unsent_room = (ahead as u64).saturating_sub(send.fresh());
-
-        // A stream may hold twice what is free, so some is always left for the next one.
-        let held = send.outstanding().saturating_sub(FLOW_FLOOR);
-        let free = self.limits.memory.saturating_sub(self.usage.sending);
-        let budget = FLOW_FLOOR + (free + held) / 3 * 2;
-        let window = (self.selection.window.max(MIN_WINDOW) + ahead) as u64;
-        let credit = window.min(budget).saturating_sub(send.outstanding());
-        if send.finished || (unsent_room as f64) < feed / 2.0 {
-            (0, false)
-        } else if credit < FLOW_FLOOR / 4 {
-            (0, budget < window)
-        } else {
-            (unsent_room.min(credit) as usize, credit < unsent_room && budget < window)
+        if self.admit(cx, id, opening.kind) && self.table.get(&id).is_some_and(|flow| !flow.is_announced()) {
+            let (policy, confirm) = (opening.policy, opening.confirm);
+            cx.events.push_back(Event::Opened { flow: id, opening });
+            self.edit(cx, id, |flow, _| {
+                flow.setup = Setup::Open;
+                flow.confirmation = if confirm { Confirmation::Owed } else { Confirmation::Settled };
+                flow.policy = if flow.policy_version == 0 { policy } else { flow.policy };
+            });
         }
     }
 
-    /// What the datagram queues of one direction may hold, in all.
-    pub(super) fn datagram_budget(&self) -> u64 {
-        (self.limits.memory / 4).max(1 << 18)
+    pub fn on_policy(&mut self, cx: &mut Context, id: FlowId, version: u64, policy: Policy) -> Result<(), Dropped> {
+        match self.table.get(&id) {
+            Some(known) if version > known.policy_version => {
+                self.reschedule(cx, id, |flow| (flow.policy, flow.policy_version) = (policy, version));
+            }
+            // It has overtaken the flow's opening, and must be sent again.
+            None if self.is_new_from_peer(cx, id) => return Err(Dropped::Overloaded),
+            _ => {}
+        }
+        Ok(())
     }
 
-    /// Drops a flow's oldest datagrams while they are too many or too old.
-    pub(super) fn trim_outbox(&mut self, id: FlowId) {
-        let Some(flow) = self.flows.get(&id) else { return };
-        let link = self.selection.views.iter().find(|view| Some(view.id) == flow.last_link).or(self.selection.best());
-        let patience = link.map_or(DATAGRAM_WAIT_UNLINKED, |link| {
-            DATAGRAM_WAIT + 2.0 * link.delay + if link.measured { 0.0 } else { 0.5 }
+    pub fn on_stream(&mut self, cx: &mut Context, head: &StreamHead, data: &[u8]) -> Result<(), Dropped> {
+        self.last_traffic = Some(cx.now);
+        if !self.admit(cx, head.flow, FlowKind::Stream) {
+            return Ok(());
+        }
+        let free = cx.limits.memory.saturating_sub(self.memory.usage.receiving);
+        let outcome = self.edit(cx, head.flow, |flow, pool| {
+            let (Body::Stream(_, receive), Handle::Held) = (&mut flow.body, flow.handle) else { return Ok(()) };
+            let span = (head.offset + data.len() as u64).saturating_sub(receive.consumed);
+            if receive.contradicts(head, data.len()) {
+                return Err(Dropped::Malformed);
+            }
+            if span > receive.span().max(FLOW_FLOOR) + free || !receive.can_track(head.offset) {
+                return Err(Dropped::Overloaded);
+            }
+            receive.insert(pool, head, data);
+            // Data from the far end shows that its connection stands.
+            flow.confirmation.set_blocking(false);
+            Ok(())
         });
-        let (stale, thrifty) = (self.now.minus_seconds(patience), self.selection.thrifty);
-        let free = self.datagram_budget().saturating_sub(self.usage.outboxes - flow.usage().outboxes);
-        let dropped = self.edit_quietly(id, |flow, pool| {
-            let Body::Datagram(outbox, _) = &mut flow.body else { return 0 };
-            let before = outbox.len();
-            while (outbox.held > free / 2
-                || outbox.len() > KEPT && (thrifty || outbox.oldest().is_some_and(|at| at < stale)))
-                && outbox.drop_oldest(pool)
-            {}
-            before - outbox.len()
-        });
-        self.dropped_datagrams += dropped.unwrap_or(0) as u64;
+        match outcome {
+            Some(Err(Dropped::Malformed)) => self.abort(cx, head.flow, ResetCode::VIOLATION),
+            Some(Err(refusal)) => return Err(refusal),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn on_datagram(&mut self, cx: &mut Context, head: &DatagramHead, data: &[u8]) {
+        self.last_traffic = Some(cx.now);
+        if self.admit(cx, head.flow, FlowKind::Datagram)
+            && let Some(flow) = self.table.get_mut(&head.flow)
+        {
+            self.memory.store_datagram(cx, flow, head, data);
+            self.settle(cx, head.flow);
+        }
+    }
+
+    pub fn on_reset(&mut self, cx: &mut Context, id: FlowId, code: ResetCode, after: u64) {
+        if after > 0 {
+            self.admit(cx, id, FlowKind::Stream);
+        } else {
+            self.note_peer_flow(cx, id);
+        }
+        self.edit(cx, id, |flow, _| flow.on_reset(code, after));
     }
 }

@@ -10,10 +10,12 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use super::{Role, Session};
+use super::Session;
+use super::memory::datagram_budget;
 use crate::flow::Usage;
-use crate::keyring::{Cipher, Keyring, Keys, TAG};
-use crate::wire::{Ack, Control, DatagramHead, Frame, Header, LinkUpdate, Reader, StreamHead, Writer};
+use crate::keyring::{Cipher, Keyring, Keys};
+use crate::settings::Role;
+use crate::wire::{Ack, Control, DatagramHead, Frame, Header, LinkUpdate, Reader, StreamHead, TAG, Writer};
 use crate::*;
 
 const STEPS: usize = 2500;
@@ -88,7 +90,7 @@ impl Fuzz {
     }
 
     fn flow(&mut self) -> FlowId {
-        let live = self.victim.flow_ids();
+        let live = self.victim.flows.ids();
         match live.choose(&mut self.rng) {
             Some(&flow) if self.rng.random_ratio(3, 4) => flow,
             _ => FlowId(self.oldest_flow + self.number(8)),
@@ -97,7 +99,8 @@ impl Fuzz {
 
     /// Mostly what the flow is, so that flows live long enough to fill.
     fn kind(&mut self, flow: FlowId) -> FlowKind {
-        let known = self.victim.flows.get(&flow).map(|flow| flow.kind()).filter(|_| self.rng.random_ratio(49, 50));
+        let known =
+            self.victim.flows.table.get(&flow).map(|flow| flow.kind()).filter(|_| self.rng.random_ratio(49, 50));
         known.unwrap_or_else(|| self.pick(&[FlowKind::Stream, FlowKind::Datagram]))
     }
 
@@ -221,7 +224,7 @@ impl Fuzz {
         self.keys.seal(header, &mut packet);
         let port = u16::from(self.rng.random_ratio(1, 100));
         let path = Path { remote: SocketAddr::from(([198, 18, 0, link.0], port)), local: None, socket: 0 };
-        let (header, path) = (Header::read(&packet).unwrap(), Some(path).filter(|_| self.victim.role == Role::Hub));
+        let (header, path) = (Header::read(&packet).unwrap(), Some(path).filter(|_| self.victim.cx.role == Role::Hub));
         // Being refused is one of the things to try.
         let _ = self.victim.handle_data(self.now, header, path, &mut packet);
     }
@@ -294,15 +297,15 @@ impl Fuzz {
     }
 
     fn check_memory(&self) {
-        let (victim, mut usage) = (&self.victim, Usage::default());
-        victim.flows.values().for_each(|flow| usage += flow.usage());
-        assert_eq!(usage, victim.usage);
+        let (flows, mut usage) = (&self.victim.flows, Usage::default());
+        flows.table.values().for_each(|flow| usage += flow.usage());
+        assert_eq!(usage, flows.memory.usage);
         assert!(usage.sending.max(usage.receiving) <= LIMITS.memory, "{usage:?}");
-        assert!(usage.inboxes.max(usage.outboxes) <= victim.datagram_budget(), "{usage:?}");
-        assert!(victim.flows.len() <= LIMITS.flows as usize);
-        assert!(victim.peer_flows.pieces() <= LIMITS.flows as usize + 64);
-        assert_eq!(victim.waiting, victim.flows.values().filter(|flow| flow.queued).count());
-        assert_eq!(victim.flow_timers.len(), victim.flows.values().filter(|flow| flow.timer.is_some()).count());
+        assert!(usage.inboxes.max(usage.outboxes) <= datagram_budget(&LIMITS), "{usage:?}");
+        assert!(flows.table.len() <= LIMITS.flows as usize);
+        assert!(flows.peer_flows.pieces() <= LIMITS.flows as usize + 64);
+        assert_eq!(flows.queue.waiting, flows.table.values().filter(|flow| flow.queued).count());
+        assert_eq!(flows.timers.len(), flows.table.values().filter(|flow| flow.timer.is_some()).count());
     }
 
     fn step(&mut self) {

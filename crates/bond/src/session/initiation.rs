@@ -1,79 +1,85 @@
-//! When a router wants a handshake, and which of its links carry it.
+//! When a router starts a handshake, and which of its links carry the initiations.
 
 use super::Session;
 use crate::link::Link;
-use crate::{LinkId, LinkState, Tier, Time};
+use crate::{LinkId, LinkState, MAX_LINKS, Tier, Time};
 
-/// Seconds between initiations on one link: at first, at most, and on a thrifty link.
-const FIRST_RETRY: f64 = 0.5;
-const SLOWEST_RETRY: f64 = 2.0;
-const THRIFTY_RETRY: f64 = 8.0;
 /// Seconds that the preferred links have to complete a handshake before the others are tried too.
 const HEAD_START: f64 = 1.5;
+/// Initiations back off: the next waits this share of the time spent so far, within the bounds of the link's profile.
+const BACKOFF: f64 = 0.25;
+/// A handshake takes about this many probes' worth of an idle budget.
+const PROBES_PER_HANDSHAKE: f64 = 3.0;
 
-impl Session {
-    /// Whether `link` has failed with nothing heard on any link since, as happens when the hub restarts.
-    fn hub_may_be_gone(&self, link: &Link) -> bool {
-        !link.settings.thrifty && link.failed_since().is_some_and(|since| self.last_heard < since)
+pub(crate) struct HandshakeTimer {
+    wanted_since: Option<Time>,
+    /// When each link last carried an initiation of this round.
+    sent: [Option<Time>; MAX_LINKS],
+    pub deadline: Option<Time>,
+}
+
+impl HandshakeTimer {
+    pub fn new() -> HandshakeTimer {
+        HandshakeTimer { wanted_since: None, sent: [None; MAX_LINKS], deadline: None }
     }
 
-    pub(crate) fn wants_handshake(&self, now: Time) -> bool {
-        self.outage_since.is_some()
-            || self.keyring.worn(now, self.options.rekey)
-            || self.links.iter().any(|link| self.hub_may_be_gone(link))
+    /// Lets the link's next initiation go as if it were its first.
+    pub fn forget(&mut self, link: LinkId) {
+        self.sent[usize::from(link.0)] = None;
     }
 
-    /// The link whose turn to carry an initiation comes first, and when. A handshake has been wanted `since`.
-    pub(crate) fn next_initiation(
-        &self,
-        now: Time,
-        since: Time,
-        asked: impl Fn(LinkId) -> Option<Time>,
-    ) -> Option<(Time, LinkId)> {
-        let (outage, worn) = (self.outage_since.is_some(), self.keyring.worn(now, self.options.rekey));
-        let candidates = || self.links.iter().filter(|link| link.state() != LinkState::Off && !link.blocked);
+    /// An outage lasts until data is acknowledged, which needs a round trip and not another handshake.
+    pub fn on_answered(&mut self, now: Time) {
+        self.wanted_since = Some(now);
+        self.sent.iter_mut().flatten().for_each(|sent| *sent = now);
+    }
+
+    /// The link that is to carry an initiation now, if any.
+    pub fn poll(&mut self, now: Time, session: &Session) -> Option<LinkId> {
+        self.deadline = None;
+        let Session { cx, links, flows, keyring, handshakes, .. } = session;
+        let (outage, rekey) = (cx.outage_since.is_some(), keyring.needs_rekey(now, cx.options.rekey));
+        // When the hub restarts, a link fails and nothing is heard on any other afterwards.
+        let hub_may_be_gone = |link: &Link| {
+            link.profile().failure_starts_handshake && link.failed_since().is_some_and(|since| links.last_heard < since)
+        };
+        if !outage && !rekey && !links.slots.iter().any(hub_may_be_gone) {
+            self.wanted_since = None;
+            return None;
+        }
+        let since = *self.wanted_since.get_or_insert_with(|| {
+            self.sent = [None; MAX_LINKS];
+            now
+        });
+        let candidates = || links.slots.iter().filter(|link| link.state() != LinkState::Off && !link.blocked);
         let cheap = |link: &Link| link.settings.tier == Tier::Always && link.settings.idle_budget.is_none();
-        let best = self.selection.best();
+        let best = cx.selection.best();
         let due = |link: &Link| {
+            let on_idle_budget = link.settings.idle_budget.is_some() && !flows.has_traffic(cx);
             let preferred = match best {
                 _ if outage => cheap(link) || !candidates().any(cheap),
-                _ if self.hub_may_be_gone(link) => true,
-                // Keys that carry only probes are not worth an idle budget.
-                _ if link.settings.idle_budget.is_some() && !self.has_traffic() => return None,
-                Some(best) if worn && link.is_alive() => best.id == link.id,
+                _ if hub_may_be_gone(link) => true,
+                // New keys are not worth an idle budget while they would carry only probes.
+                Some(best) if rekey && link.is_alive() && !on_idle_budget => best.id == link.id,
                 _ => return None,
             };
             let head_start = HEAD_START + best.map_or(0.0, |best| 2.0 * best.rtt);
             let first = since.plus_seconds(if preferred { 0.0 } else { head_start });
-            let retry = (now.seconds_since(since) / 4.0).clamp(FIRST_RETRY, SLOWEST_RETRY).max(1.5 * link.rtt.min());
-            let retry = if link.settings.thrifty { THRIFTY_RETRY } else { retry };
-            if self.has_traffic()
-                || link.settings.idle_budget.is_none()
-                || self.handshakes == 0 && asked(link.id).is_none()
-            {
-                return Some(asked(link.id).map_or(first, |at| at.plus_seconds(retry)));
+            let (profile, sent) = (link.profile(), self.sent[usize::from(link.id.0)]);
+            let retry = (now.seconds_since(since) * BACKOFF)
+                .clamp(profile.handshake_retry.0, profile.handshake_retry.1)
+                .max(profile.handshake_retry_rtts * link.rtt.min());
+            if !on_idle_budget || *handshakes == 0 && sent.is_none() {
+                return Some(sent.map_or(first, |at| at.plus_seconds(retry)));
             }
-            // A handshake is about three probes' worth of the idle budget.
-            Some(asked(link.id).unwrap_or(first).plus_seconds(retry.max(3.0 * link.idle_interval()?)))
+            Some(sent.unwrap_or(first).plus_seconds(retry.max(PROBES_PER_HANDSHAKE * link.idle_interval()?)))
         };
-        candidates().filter_map(|link| Some((due(link)?, link.id))).min()
-    }
-
-    pub(crate) fn count_initiation(&mut self, now: Time, link: LinkId, len: usize) {
-        self.slot(link).on_handshake_sent(now, len);
-    }
-
-    pub(crate) fn handshake_answered(&mut self, now: Time, link: LinkId, rtt: f64, len: usize) {
-        let link = &mut self.links[usize::from(link.0)];
-        link.count_received(len);
-        link.on_heard(now);
-        if link.state() == LinkState::Joining {
-            link.rtt.add(now, rtt);
-            link.on_answer(now, true, &mut self.fates);
+        let (due, link) = candidates().filter_map(|link| Some((due(link)?, link.id))).min()?;
+        if due > now {
+            self.deadline = Some(due);
+            return None;
         }
-        // The hub takes up the new keys when it sees them used.
-        link.request_probe();
-        self.now = now;
-        self.announce_link_states();
+        self.sent[usize::from(link.0)] = Some(now);
+        Some(link)
     }
 }

@@ -1,120 +1,213 @@
-//! Links joining and leaving a session, and the news of their states.
+//! The table of links: their joining and leaving, the news of their states, and what moves from one to another.
+
+use std::ops::{Index, IndexMut};
 
 use smallvec::SmallVec;
 
-use super::Session;
+use super::context::Context;
+use super::flows::Flows;
 use crate::congestion::Sibling;
-use crate::link::{Link, Notice};
-use crate::wire::LinkUpdate;
-use crate::{Event, LinkId, LinkSettings, LinkState, MAX_LINKS, Time, TooManyLinks};
+use crate::flow::Setup;
+use crate::link::{Carried, Fate, Link, Notice};
+use crate::schedule::LinkView;
+use crate::wire::{Ack, LinkUpdate};
+use crate::{Event, LinkId, LinkState, Time};
 
-impl Session {
-    pub(crate) fn has_link(&self, link: LinkId) -> bool {
-        self.links.get(usize::from(link.0)).is_some_and(|link| link.present)
+/// Data in flight is repeated on an idle link only if that gains at least this many seconds.
+const RESCUE_GAIN: f64 = 0.02;
+
+pub(super) struct Links {
+    /// By [`LinkId`].
+    pub slots: Vec<Link>,
+    /// When any of them last brought a packet.
+    pub last_heard: Time,
+}
+
+impl Index<LinkId> for Links {
+    type Output = Link;
+
+    fn index(&self, id: LinkId) -> &Link {
+        &self.slots[usize::from(id.0)]
+    }
+}
+
+impl IndexMut<LinkId> for Links {
+    fn index_mut(&mut self, id: LinkId) -> &mut Link {
+        &mut self.slots[usize::from(id.0)]
+    }
+}
+
+impl Links {
+    pub fn get(&self, id: LinkId) -> Option<&Link> {
+        self.slots.get(usize::from(id.0))
     }
 
-    /// Grows the table to hold `link`, which is below [`MAX_LINKS`].
-    pub(super) fn slot(&mut self, link: LinkId) -> &mut Link {
-        while self.links.len() <= usize::from(link.0) {
-            self.links.push(Link::vacant(LinkId(self.links.len() as u8), self.role, &self.options));
+    /// Grows the table to hold `id`, which is below [`crate::MAX_LINKS`].
+    pub fn slot(&mut self, cx: &Context, id: LinkId) -> &mut Link {
+        while self.get(id).is_none() {
+            self.slots.push(Link::vacant(LinkId(self.slots.len() as u8), cx.role, &cx.options));
         }
-        &mut self.links[usize::from(link.0)]
+        &mut self[id]
     }
 
-    pub(crate) fn add_link(&mut self, now: Time, settings: LinkSettings) -> Result<LinkId, TooManyLinks> {
-        let link = (0..MAX_LINKS as u8).map(LinkId).find(|&link| !self.has_link(link)).ok_or(TooManyLinks)?;
-        let version = self.slot(link).version + 1;
-        self.now = now;
-        self.apply_link(LinkUpdate { link, version, born: version, settings: Some(settings) });
-        Ok(link)
+    /// Works out afresh which links are in use.
+    pub fn select(&mut self, cx: &mut Context) {
+        cx.selection.refresh(cx.now, &mut self.slots, &cx.options, &cx.limits);
     }
 
-    pub(crate) fn change_link(&mut self, now: Time, link: LinkId, settings: Option<LinkSettings>) {
-        self.now = now;
-        if self.has_link(link) && self.slot(link).update().settings != settings {
-            let old = self.slot(link).update();
-            self.notices.push(Notice::Link(link, old.version + 1));
-            self.apply_link(LinkUpdate { version: old.version + 1, settings, ..old });
-        }
-    }
-
-    pub(super) fn apply_link(&mut self, update: LinkUpdate) {
-        let at = usize::from(self.slot(update.link).id.0);
-        self.links[at].apply(update, &self.options, &mut self.fates);
+    pub fn update(&mut self, cx: &mut Context, flows: &mut Flows, update: LinkUpdate) {
+        self.slot(cx, update.link).apply(update, &cx.options, &mut cx.fates);
         self.share_records();
-        self.selection.refresh(self.now, &mut self.links, &self.options, &self.limits);
-        self.apply_fates();
-        self.announce_link_states();
+        self.select(cx);
+        self.apply_fates(cx, flows);
+        self.announce_states(cx, flows);
+    }
+
+    /// Keeps each link's settings and counters, for a new session.
+    pub fn restart(&mut self, cx: &Context) {
+        self.slots.iter_mut().for_each(|link| *link = link.restarted(&cx.options));
+        self.share_records();
     }
 
     /// The links have one bound between them on their records of sent packets.
-    pub(super) fn share_records(&mut self) {
-        let slots = self.links.len();
-        self.links.iter_mut().for_each(|link| link.sent.sharers = slots);
+    fn share_records(&mut self) {
+        let slots = self.slots.len();
+        self.slots.iter_mut().for_each(|link| link.sent.sharers = slots);
     }
 
-    /// For a link carried over TCP: its socket is full, or has room again.
-    pub fn set_blocked(&mut self, link: LinkId, blocked: bool) {
-        if let Some(link) = self.links.get_mut(usize::from(link.0)) {
-            link.blocked = blocked;
-        }
-    }
-
-    /// A hub has begun to send the link's packets elsewhere.
-    pub(super) fn on_moved(&mut self, link: LinkId) {
-        let link = self.slot(link);
-        // The driver's word on a full socket was about the old one.
-        link.blocked = false;
-        link.request_probe();
-    }
-
-    pub(super) fn siblings(&self, of: LinkId) -> SmallVec<[Sibling; 8]> {
-        let others = self.links.iter().filter(|link| link.id != of && link.is_healthy() && !link.standby);
+    fn siblings(&self, of: LinkId) -> SmallVec<[Sibling; 8]> {
+        let others = self.slots.iter().filter(|link| link.id != of && link.is_healthy() && !link.standby);
         others.filter_map(|link| link.controller.sibling(&link.rtt)).collect()
     }
 
-    pub(super) fn announce_link_states(&mut self) {
-        let (mut reachable, mut changed, mut fast_link_returned) = (false, false, false);
-        for link in &mut self.links {
-            reachable |= link.is_alive();
+    pub fn handle_timeout(&mut self, cx: &mut Context, flows: &mut Flows) {
+        for id in (0..self.slots.len() as u8).map(LinkId) {
+            if self[id].address.handle_timeout(cx.now) {
+                self[id].on_moved();
+            }
+            if self[id].recovery_due().is_some_and(|due| due <= cx.now) {
+                let (alone, siblings) = (cx.selection.allowed(None).without(id).is_empty(), self.siblings(id));
+                self[id].handle_timeout(cx.now, alone, &siblings, &mut cx.fates);
+            }
+        }
+        self.apply_fates(cx, flows);
+    }
+
+    pub fn on_ack(&mut self, cx: &mut Context, flows: &mut Flows, id: LinkId, ack: &Ack) {
+        let (siblings, link) = (self.siblings(id), &mut self[id]);
+        let was_prompt = link.added_delay() == 0.0;
+        link.on_ack(cx.now, ack, &siblings, &mut cx.fates);
+        // A delay that has begun to grow may go on growing, so a link that is twice as soon repeats what this one holds.
+        if was_prompt && link.added_delay() > 0.0 && flows.queue.scheduler.rescues() {
+            let (arrival, others) = (link.rtt.min() / 2.0 + link.added_delay(), cx.selection.allowed(None).without(id));
+            if cx.selection.views.iter().any(|view| others.contains(view.id) && view.arrival < arrival / 2.0) {
+                self.reinject(cx, flows, |link| link.id == id);
+            }
+        }
+        self.apply_fates(cx, flows);
+    }
+
+    /// Tells the driver of each link whose state has changed, and of an outage's beginning or end.
+    pub fn announce_states(&mut self, cx: &mut Context, flows: &mut Flows) {
+        let (mut changed, mut fast_link_returned) = (false, false);
+        for link in &mut self.slots {
             let state = link.reported_state();
             if std::mem::replace(&mut link.announced, state) != state {
-                self.events.push_back(Event::Link { link: link.id, state });
+                cx.events.push_back(Event::Link { link: link.id, state });
                 changed = true;
-                fast_link_returned |= state == LinkState::Healthy && !link.settings.thrifty;
+                fast_link_returned |= state == LinkState::Healthy && !link.profile().slow;
             }
         }
         if fast_link_returned {
-            self.overtake(|link| link.settings.thrifty);
+            self.reinject(cx, flows, |link| link.profile().slow);
         }
-        if changed && self.links.iter().any(Link::is_healthy) {
-            self.overtake(Link::is_late);
+        if changed && self.slots.iter().any(Link::is_healthy) {
+            self.reinject(cx, flows, Link::is_late);
         }
-        if reachable != self.outage_since.is_none() {
-            self.outage_since = (!reachable).then_some(self.now);
-            self.events.push_back(Event::Reachable(reachable));
-            if !reachable && self.selection.thrifty {
-                self.report_reading();
+        let reachable = self.slots.iter().any(Link::is_alive);
+        if reachable != cx.outage_since.is_none() {
+            cx.outage_since = (!reachable).then_some(cx.now);
+            cx.events.push_back(Event::Reachable(reachable));
+            if !reachable && cx.selection.profile.reports_after_outage {
+                flows.report_reading(cx);
             }
         }
     }
 
-    /// A link's delay has begun to grow, and may go on growing, so a link that is sooner repeats what it holds.
-    pub(super) fn on_lagging(&mut self, id: LinkId) {
-        let lagging = &self.links[usize::from(id.0)];
-        let (arrival, others) =
-            (lagging.rtt.min() / 2.0 + lagging.added_delay(), self.selection.allowed(None).without(id));
-        let sooner = self.selection.views.iter().any(|view| others.contains(view.id) && view.arrival < arrival / 2.0);
-        if sooner && self.scheduler.rescues() {
-            self.overtake(|link| link.id == id);
+    /// Queues again all that the `slow` links hold, which would otherwise keep its flows waiting for seconds.
+    fn reinject(&mut self, cx: &mut Context, flows: &mut Flows, slow: impl Fn(&Link) -> bool) {
+        for link in self.slots.iter_mut().filter(|link| slow(link)) {
+            link.sent.unsettled().for_each(|packet| packet.requeue(&mut cx.fates));
         }
+        self.apply_fates(cx, flows);
     }
 
-    /// Queues again what the `slow` links hold, which would otherwise keep its flows waiting for seconds.
-    fn overtake(&mut self, slow: impl Fn(&Link) -> bool) {
-        for link in self.links.iter_mut().filter(|link| slow(link)) {
-            link.sent.unsettled().for_each(|packet| packet.requeue(&mut self.fates));
+    /// Queues again up to `packets` that `idle` would deliver before the slower link that they are on.
+    pub fn rescue(&mut self, cx: &mut Context, flows: &mut Flows, idle: &LinkView, packets: usize) -> bool {
+        let own = &self[idle.id];
+        if !flows.queue.scheduler.rescues() || own.standby || !own.profile().hedges || !own.is_healthy() {
+            return false;
         }
-        self.apply_fates();
+        // Whatever `idle` may not carry would go back to the link that it was on, and be rescued again without end.
+        let may_move = |carried: &Carried| match carried {
+            Carried::Stream(flow, _) => {
+                flows.table.get(flow).is_some_and(|flow| cx.selection.allowed(flow.policy.links).contains(idle.id))
+            }
+            Carried::Notice(_) => cx.selection.takes_notices(idle),
+        };
+        let mut left = packets;
+        for slow in cx.selection.views.iter().filter(|slow| slow.arrival > idle.arrival && slow.in_flight > 0) {
+            let link = &mut self[slow.id];
+            // On a link that loses packets, one that should have arrived may be lost, which takes the way back to learn.
+            let doubt = if link.loss() > 0.001 || !slow.measured { link.rtt.min() / 2.0 - idle.delay } else { 0.0 };
+            let lead = slow.delay + slow.queue + doubt - idle.arrival - RESCUE_GAIN;
+            while left > 0
+                && lead > 0.0
+                && let Some(packet) = link.sent.next_to_rescue(cx.now.minus_seconds(lead))
+            {
+                let repeated = packet.requeued || packet.copied;
+                if !repeated && !packet.carried.is_empty() && packet.carried.iter().all(may_move) {
+                    packet.requeue(&mut cx.fates);
+                    left -= 1;
+                }
+            }
+        }
+        self.apply_fates(cx, flows);
+        left < packets
+    }
+
+    /// Passes on what has become of sent packets to the streams and notices that they carried.
+    pub fn apply_fates(&mut self, cx: &mut Context, flows: &mut Flows) {
+        let mut fates = std::mem::take(&mut cx.fates);
+        let mut queue = fates.drain(..).peekable();
+        while let Some(fate) = queue.next() {
+            match fate {
+                Fate::Arrived(Carried::Stream(id, mut range)) => {
+                    // One acknowledgement usually covers a long run of one flow.
+                    while let Some(Fate::Arrived(Carried::Stream(same, next))) = queue.peek()
+                        && (*same, next.start) == (id, range.end)
+                    {
+                        range.end = next.end;
+                        queue.next();
+                    }
+                    flows.edit_sending(cx, id, |send, pool| send.on_acked(pool, range));
+                }
+                Fate::Again(Carried::Stream(id, range)) => flows.edit_sending(cx, id, |send, _| send.on_lost(range)),
+                Fate::Recalled(id, range) => flows.edit_sending(cx, id, |send, _| send.recall(range)),
+                Fate::Arrived(Carried::Notice(Notice::Open(id))) => {
+                    flows.edit(cx, id, |flow, _| flow.setup = Setup::Open);
+                }
+                Fate::Arrived(Carried::Notice(Notice::Link(id, version))) => {
+                    self[id].introduced |= version >= self[id].born;
+                }
+                Fate::Arrived(Carried::Notice(_)) => {}
+                // A new link that is not healthy is being probed, and each probe carries its settings anyway.
+                Fate::Again(Carried::Notice(Notice::Link(id, version)))
+                    if self[id].born == version && !self[id].is_healthy() => {}
+                Fate::Again(Carried::Notice(notice)) => cx.notices.push(notice),
+            }
+        }
+        drop(queue);
+        cx.fates = fates;
     }
 }

@@ -2,10 +2,10 @@
 
 use std::iter::successors;
 
-use super::FlowTable;
 use crate::link::Link;
-use crate::schedule::{FlowView, LinkSet, LinkView, SessionView};
-use crate::{FlowId, Limits, LinkId, LinkState, Mode, Options, Policy, Tier, Time};
+use crate::profile::Profile;
+use crate::schedule::{LinkSet, LinkView};
+use crate::{Limits, LinkId, LinkState, Mode, Options, Policy, Tier, Time};
 
 /// The next rank of links is called in when those in use have been full for this many seconds, and two round trips.
 const FULL_SECONDS: f64 = 0.25;
@@ -22,13 +22,15 @@ const DISTANT: f64 = 0.3;
 const JOINING_SECONDS: f64 = 2.0;
 /// A link slower than this share of the others is not worth buffering for.
 const NEGLIGIBLE: f64 = 0.002;
+/// Control frames take any link that arrives within this many seconds of the best.
+const NEAR_BEST: f64 = 0.003;
 
 /// Links of a lower rank are used first, and links of one rank share the traffic.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     tier: Tier,
     cost: u8,
-    /// In economy mode each link has a rank of its own: by whether it is thrifty, whether it is distant, and its id.
+    /// In economy mode each link has a rank of its own: by whether it is slow, whether it is distant, and its id.
     tie_break: Option<(bool, bool, LinkId)>,
 }
 
@@ -40,7 +42,7 @@ impl Rank {
         Rank {
             tier: settings.tier,
             cost: if economy || settings.tier != Tier::Always { settings.cost } else { 0 },
-            tie_break: economy.then(|| (settings.thrifty, link.rtt.min() > DISTANT, link.id)),
+            tie_break: economy.then(|| (link.profile().slow, link.rtt.min() > DISTANT, link.id)),
         }
     }
 
@@ -71,7 +73,8 @@ pub(super) struct Selection {
     reviewed: (Time, u64),
     in_use: LinkSet,
     pub rate: f64,
-    pub thrifty: bool,
+    /// That of the fastest link that the session relies on.
+    pub profile: &'static Profile,
     /// The backlog at which the slowest link becomes worth using.
     pub head_start: f64,
     /// What one stream needs outstanding to fill the links.
@@ -108,12 +111,11 @@ impl Selection {
             links[usize::from(member.id.0)].view(now, handicap)
         }));
         self.views.sort_by(|a, b| a.arrival.total_cmp(&b.arrival));
-        let mut relied_on = links.iter().filter(|link| match self.in_use.is_empty() {
+        let relied_on = links.iter().filter(|link| match self.in_use.is_empty() {
             true => link.state() != LinkState::Off,
             false => self.in_use.contains(link.id),
         });
-        self.thrifty =
-            relied_on.next().is_some_and(|first| first.settings.thrifty) && relied_on.all(|link| link.settings.thrifty);
+        self.profile = relied_on.map(Link::profile).min_by_key(|profile| profile.slow).unwrap_or_default();
         self.size_buffers(links, limits);
     }
 
@@ -217,46 +219,12 @@ impl Selection {
             .collect()
     }
 
+    pub fn takes_notices(&self, link: &LinkView) -> bool {
+        self.in_use.contains(link.id)
+            && self.best().is_some_and(|best| link.arrival <= best.arrival + NEAR_BEST.max(best.packet_time))
+    }
+
     pub fn best(&self) -> Option<&LinkView> {
         self.views.iter().find(|view| self.in_use.contains(view.id))
-    }
-}
-
-/// What a scheduler is shown.
-pub(super) struct Snapshot<'a> {
-    pub now: Time,
-    pub selection: &'a Selection,
-    pub flows: &'a FlowTable,
-}
-
-impl SessionView for Snapshot<'_> {
-    fn now(&self) -> Time {
-        self.now
-    }
-
-    fn links(&self) -> &[LinkView] {
-        &self.selection.views
-    }
-
-    fn flow(&self, id: FlowId) -> Option<FlowView> {
-        let flow = self.flows.get(&id)?;
-        let (fresh, lost) = flow.backlog();
-        (fresh + lost > 0).then(|| FlowView {
-            id,
-            kind: flow.kind(),
-            policy: flow.policy,
-            fresh,
-            lost,
-            allowed: self.selection.allowed(flow.policy.links),
-            last_link: flow.last_link,
-        })
-    }
-
-    fn rate(&self) -> f64 {
-        self.selection.rate
-    }
-
-    fn thrifty(&self) -> bool {
-        self.selection.thrifty
     }
 }

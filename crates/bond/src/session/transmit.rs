@@ -1,53 +1,52 @@
 //! Deciding which link sends next, and when to look again.
 
 use super::Session;
-use super::packet::Load;
-use super::selection::Snapshot;
-use crate::link::{Carried, Link};
+use super::packet::{Load, PacketBuilder};
+use crate::link::{Link, SentPacket};
 use crate::schedule::LinkView;
+use crate::wire::{Header, TAG, Writer};
 use crate::{LinkId, LinkState, Tier, Time, Transmit};
 use model::time::earliest;
-
-/// Data in flight is repeated on an idle link only if that gains at least this many seconds.
-const RESCUE_GAIN: f64 = 0.02;
 
 impl Session {
     /// On a hub. `buffer` holds at least [`crate::MAX_PACKET`] bytes; 65,000 lets bursts use segmentation offload fully.
     pub fn poll_transmit(&mut self, now: Time, buffer: &mut [u8]) -> Option<Transmit> {
-        self.now = now;
-        self.notices.wake(now);
-        self.selection.refresh(now, &mut self.links, &self.options, &self.limits);
+        self.cx.now = now;
+        self.cx.notices.wake(now);
+        self.links.select(&mut self.cx);
         let transmit =
             if self.keyring.can_seal() { self.send_data(buffer).or_else(|| self.send_upkeep(buffer)) } else { None };
-        self.apply_fates();
+        self.links.apply_fates(&mut self.cx, &mut self.flows);
         if transmit.is_none() {
             self.deadline = self.next_deadline();
         }
         transmit
     }
 
-    pub(super) fn probe_due(&self, link: &Link) -> Option<Time> {
-        let needed =
-            if link.standby { self.waiting_labelled > 0 && link.settings.labels != 0 } else { self.has_traffic() };
-        link.probe_due(self.now, needed)
+    fn probe_due(&self, link: &Link) -> Option<Time> {
+        let needed = if link.standby {
+            self.flows.queue.waiting_labelled > 0 && link.settings.labels != 0
+        } else {
+            self.flows.has_traffic(&self.cx)
+        };
+        link.probe_due(self.cx.now, needed)
     }
 
     fn send_data(&mut self, buffer: &mut [u8]) -> Option<Transmit> {
-        let now = self.now;
-        for at in 0..self.selection.views.len() {
-            let view = self.selection.views[at];
-            let link = &self.links[usize::from(view.id.0)];
-            let transmit = if link.settings.thrifty && link.response.is_some() {
-                // The hub sends nothing until it has the response, which a full packet would delay by seconds.
+        let now = self.cx.now;
+        for at in 0..self.cx.selection.views.len() {
+            let view = self.cx.selection.views[at];
+            let link = &self.links[view.id];
+            let transmit = if link.profile().hurries_response && link.response.is_some() {
                 self.burst(view.id, Load::Upkeep, 1, buffer)
             } else if link.state() == LinkState::Suspect {
                 self.send_loaded_probe(&view, buffer)
             } else if !view.open {
-                if self.waiting > 0 && !link.standby {
-                    self.slot(view.id).mark_full(now);
+                if self.flows.queue.waiting > 0 && !link.standby {
+                    self.links[view.id].mark_full(now);
                 }
                 None
-            } else if let Some(size) = link.wanted_mtu_probe(now, self.has_traffic()) {
+            } else if let Some(size) = link.wanted_mtu_probe(now, self.flows.has_traffic(&self.cx)) {
                 self.burst(view.id, Load::MtuProbe(size), 1, buffer)
             } else {
                 self.send_burst(&view, buffer)
@@ -57,8 +56,8 @@ impl Session {
             }
         }
         // Only now is a link known to be short of data: until here it may have been waiting for another's turn.
-        for view in self.selection.views.iter().filter(|view| view.open) {
-            let link = &mut self.links[usize::from(view.id.0)];
+        for view in self.cx.selection.views.iter().filter(|view| view.open) {
+            let link = &mut self.links[view.id];
             if link.state() != LinkState::Suspect {
                 link.mark_idle();
             }
@@ -68,20 +67,20 @@ impl Session {
 
     /// With no better link left, a probe carries the oldest data, which saves a round trip after a lost tail.
     fn send_loaded_probe(&mut self, view: &LinkView, buffer: &mut [u8]) -> Option<Transmit> {
-        let link = &self.links[usize::from(view.id.0)];
-        // A full probe would vanish too if it is size that the link has stopped carrying.
-        if self.probe_due(link).is_none_or(|due| due > self.now) || link.probes() > 0 {
+        let link = &self.links[view.id];
+        // Only the first probe is loaded, in case it is large packets that the link has stopped carrying.
+        if self.probe_due(link).is_none_or(|due| due > self.cx.now) || link.probes() > 0 {
             return None;
         }
         let transmit = self.burst(view.id, Load::Data(LinkView { open: true, ..*view }), 1, buffer)?;
-        self.slot(view.id).request_probe();
+        self.links[view.id].request_probe();
         Some(transmit)
     }
 
     fn send_burst(&mut self, view: &LinkView, buffer: &mut [u8]) -> Option<Transmit> {
-        let (id, packets) = (view.id, self.links[usize::from(view.id.0)].burst(self.now));
+        let (id, packets) = (view.id, self.links[view.id].burst(self.cx.now));
         let mut transmit = self.burst(id, Load::Data(*view), packets, buffer);
-        if transmit.is_none() && self.rescue(view, packets) {
+        if transmit.is_none() && self.links.rescue(&mut self.cx, &mut self.flows, view, packets) {
             transmit = self.burst(id, Load::Data(*view), packets, buffer);
         }
         if transmit.is_none() && self.wants_padding(view) {
@@ -91,58 +90,14 @@ impl Session {
     }
 
     fn wants_padding(&self, view: &LinkView) -> bool {
-        let settings = &self.links[usize::from(view.id.0)].settings;
-        let free =
-            settings.tier == Tier::Always && settings.cost == 0 && settings.idle_budget.is_none() && !settings.thrifty;
-        free && self
-            .scheduler
-            .wants_measured(&Snapshot { now: self.now, selection: &self.selection, flows: &self.flows }, view)
-    }
-
-    /// Queues again up to `packets` that `idle` would deliver before the slower link that they are on.
-    fn rescue(&mut self, idle: &LinkView, packets: usize) -> bool {
-        let own = &self.links[usize::from(idle.id.0)];
-        if !self.scheduler.rescues() || own.standby || own.settings.thrifty || !own.is_healthy() {
-            return false;
-        }
-        // What `idle` would not take up goes back to the link that it was on, and is rescued again without end.
-        let (mut left, takes_notices) = (packets, self.takes_notices(idle));
-        for slow in self.selection.views.iter().filter(|slow| slow.arrival > idle.arrival && slow.in_flight > 0) {
-            let link = &mut self.links[usize::from(slow.id.0)];
-            let way_back = link.rtt.min() / 2.0;
-            // Where packets get lost, one that should have arrived may still need a round trip to be missed.
-            let doubtful = link.loss() > 0.001 || !slow.measured;
-            let lead = slow.delay + slow.queue + if doubtful { way_back - idle.delay } else { 0.0 }
-                - idle.arrival
-                - RESCUE_GAIN;
-            while left > 0
-                && lead > 0.0
-                && let Some(packet) = link.sent.next_to_rescue(self.now.minus_seconds(lead))
-            {
-                let may_move = |carried: &Carried| match carried {
-                    Carried::Stream(flow, _) => self
-                        .flows
-                        .get(flow)
-                        .is_some_and(|flow| self.selection.allowed(flow.policy.links).contains(idle.id)),
-                    Carried::Notice(_) => takes_notices,
-                };
-                if !packet.requeued
-                    && !packet.copied
-                    && !packet.carried.is_empty()
-                    && packet.carried.iter().all(may_move)
-                {
-                    packet.requeue(&mut self.fates);
-                    left -= 1;
-                }
-            }
-        }
-        self.apply_fates();
-        left < packets
+        let link = &self.links[view.id];
+        let free = link.settings.tier == Tier::Always && link.settings.cost == 0 && link.settings.idle_budget.is_none();
+        free && link.profile().pads && self.flows.queue.wants_measured(&self.cx, &self.flows.table, view)
     }
 
     /// Acknowledgements and probes, which wait for no pacer.
     fn send_upkeep(&mut self, buffer: &mut [u8]) -> Option<Transmit> {
-        let due = self.links.iter().find(|link| self.upkeep_due(link).is_some_and(|due| due <= self.now))?;
+        let due = self.links.slots.iter().find(|link| self.upkeep_due(link).is_some_and(|due| due <= self.cx.now))?;
         self.burst(due.id, Load::Upkeep, 1, buffer)
     }
 
@@ -152,10 +107,10 @@ impl Session {
 
     /// Builds up to `packets` of one length, and perhaps a shorter last one.
     fn burst(&mut self, id: LinkId, load: Load, packets: usize, buffer: &mut [u8]) -> Option<Transmit> {
-        let link = &self.links[usize::from(id.0)];
+        let link = &self.links[id];
         let (path, mtu) = (link.address.path, link.mtu());
         let size = if let Load::MtuProbe(size) = load { size } else { mtu.min(link.address.allowance()) };
-        let copies_first = !std::mem::take(&mut self.slot(id).copies.had_turn);
+        let copies_first = !std::mem::take(&mut self.links[id].copies.had_turn);
         let segment = self.build_packet(id, &load, copies_first, buffer.get_mut(..size)?)?;
         let mut len = segment;
         while segment > mtu / 2
@@ -169,15 +124,35 @@ impl Session {
         Some(Transmit { link: id, path, len, segment })
     }
 
+    /// Fills and seals a packet. Returns its length, or `None` if there is nothing to put in it.
+    fn build_packet(&mut self, id: LinkId, load: &Load, copies_first: bool, space: &mut [u8]) -> Option<usize> {
+        let link = &self.links[id];
+        let long = link.next_number - link.sent.acked_end >= 1 << 22;
+        let header = Header { link: id, index: 0, number: link.next_number, long };
+        let probe = self.probe_due(link).filter(|&due| due <= self.cx.now);
+        let probe = probe.map(|_| link.probe_size().saturating_sub(header.len() + TAG));
+        let end = space.len().checked_sub(TAG)?;
+        let (writer, record) = (Writer::new(space.get_mut(header.len()..end)?), SentPacket::default());
+        let Session { cx, links, flows, .. } = self;
+        let mut builder = PacketBuilder { cx, links, flows, link: id, writer, record, ack_eliciting: false };
+        builder.fill(load, probe, copies_first);
+
+        let PacketBuilder { writer, record, ack_eliciting, .. } = builder;
+        let len = (writer.len() > 0).then_some(header.len() + writer.len() + TAG)?;
+        self.keyring.seal(header, &mut space[..len]);
+        links[id].on_sent(cx.now, len, ack_eliciting.then_some(record), &mut cx.fates);
+        Some(len)
+    }
+
     fn next_deadline(&self) -> Option<Time> {
-        let mut deadline = earliest(self.flow_timers.first().map(|&(due, _)| due), self.outage_ends());
-        for link in &self.links {
+        let mut deadline = earliest(self.flows.timers.first().map(|&(due, _)| due), self.flows.outage_ends(&self.cx));
+        for link in &self.links.slots {
             deadline = earliest(earliest(deadline, link.recovery_due()), link.address.gives_up);
             if self.keyring.can_seal() {
-                let opens = link.opens_at().filter(|&at| at > self.now && link.is_alive());
+                let opens = link.opens_at().filter(|&at| at > self.cx.now && link.is_alive());
                 deadline = earliest(earliest(deadline, opens), self.upkeep_due(link));
             }
         }
-        earliest(deadline, self.notices.due)
+        earliest(deadline, self.cx.notices.due)
     }
 }

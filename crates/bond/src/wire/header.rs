@@ -6,6 +6,8 @@ use crate::{Dropped, LinkId};
 const DATA: u8 = 0x80;
 const LONG_NUMBER: u8 = 0x40;
 pub(crate) const SHORT_HEADER: usize = 7;
+/// The authentication tag that ends a data packet.
+pub(crate) const TAG: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {

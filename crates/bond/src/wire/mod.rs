@@ -8,7 +8,7 @@ pub mod refusal;
 
 pub(crate) use control::{Control, LinkUpdate};
 pub(crate) use frame::{Ack, DatagramHead, Frame, StreamHead};
-pub(crate) use header::{Header, SHORT_HEADER};
+pub(crate) use header::{Header, SHORT_HEADER, TAG};
 
 use crate::Dropped;
 

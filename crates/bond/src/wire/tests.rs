@@ -64,7 +64,7 @@ fn frames_and_fields_of_later_versions_are_passed_over() {
 fn a_full_packet_spends_at_most_32_bytes() {
     let mut head = StreamHead { flow: FlowId(2_000_000), offset: 30_000_000_000, fin: false };
     let head = encoded(|writer| assert!(head.write(writer, 1449, 5000, true).is_some()));
-    assert_eq!(SHORT_HEADER + head.len() + crate::keyring::TAG, 32);
+    assert_eq!(SHORT_HEADER + head.len() + TAG, 32);
 }
 
 #[test]
