@@ -12,15 +12,17 @@ use anyhow::{Context, Result, ensure};
 use ring::digest::{self, SHA256};
 use tokio::time::{sleep, timeout};
 
+use crate::dialer::Dialer;
 use crate::emulator::{Emulator, End, Port};
+use crate::payload::payload;
 use crate::program::Program;
 use crate::scenario::events::{Event, State};
 use crate::scenario::{Link, Scenario, Selection};
 use crate::systems::hawser::Instance;
-use crate::table::{align, figure};
-use crate::traffic::exchange::{Request, payload};
+use crate::text::{align, figure};
+use crate::traffic::exchange::Request;
 use crate::traffic::meter::Meter;
-use crate::traffic::{self, Dialer, origin};
+use crate::traffic::{self, origin};
 use crate::{interrupt, sys};
 
 const LINKS: &str = r#"

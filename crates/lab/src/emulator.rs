@@ -263,7 +263,7 @@ impl Drop for Emulator {
 }
 
 fn run(shared: &Mutex<Shared>, epoch: Instant) {
-    sys::hurry();
+    sys::raise_priority();
     let mut buffer = vec![0; 65_536];
     let mut readable = Vec::new();
     let mut descriptors = Vec::new();

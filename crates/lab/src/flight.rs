@@ -7,7 +7,7 @@ use channel::flight::Schedule;
 use serde::Serialize;
 use sim::flight::{Bonded, FILE_BYTES, IMAGE_BYTES, LOSS_AT, Multilink, System, call, fly, lose_one_link};
 
-use crate::table::{align, figure};
+use crate::text::{align, figure};
 
 const VERSION: u32 = 1;
 const MOST_JITTER: Duration = Duration::from_secs(10);

@@ -4,26 +4,29 @@
 //! workloads over it, and gathers the [`results`].
 
 pub mod demo;
+mod dialer;
 mod emulator;
 mod files;
 pub mod flight;
 mod interrupt;
 mod measures;
 mod network;
+mod payload;
 mod procfs;
 mod program;
 pub mod record;
 pub mod report;
 pub mod results;
 pub mod runner;
+mod samples;
 pub mod scenario;
 mod stats;
 mod sys;
 mod systems;
 pub mod table;
+mod text;
 mod traffic;
 mod trial;
-mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

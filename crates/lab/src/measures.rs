@@ -6,6 +6,7 @@ use crate::emulator::{Timing, Totals};
 use crate::network::Network;
 use crate::procfs::{self, Machine};
 use crate::results::{Run, Timeline};
+use crate::samples::{self, Samples};
 use crate::scenario::events::State;
 use crate::scenario::system::Kind;
 use crate::scenario::workload::{Direction, Load, Workload};
@@ -13,7 +14,6 @@ use crate::scenario::{Case, Link, System};
 use crate::stats::{mean, percentiles};
 use crate::systems::Running;
 use crate::traffic::meter::{BIN, Readings};
-use crate::watch::{self, Watch};
 
 const DIRECTIONS: [&str; 2] = ["down", "up"];
 const TIMELINE_POINTS: u32 = 240;
@@ -37,8 +37,8 @@ struct Span {
 }
 
 impl Span {
-    fn of(watch: &Watch, link: usize, direction: usize, from: Duration, to: Duration) -> Self {
-        let (from, to) = (watch.links_at(from), watch.links_at(to));
+    fn of(samples: &Samples, link: usize, direction: usize, from: Duration, to: Duration) -> Self {
+        let (from, to) = (samples.links_at(from), samples.links_at(to));
         Self { time: to.0 - from.0, from: from.1[link][direction], to: to.1[link][direction] }
     }
 
@@ -51,8 +51,10 @@ impl Span {
     }
 }
 
-fn capacity_mbps(watch: &Watch, direction: Direction, from: Duration, to: Duration) -> f64 {
-    (0..watch.links[0].1.len()).map(|link| Span::of(watch, link, direction as usize, from, to).capacity_mbps()).sum()
+fn capacity_mbps(samples: &Samples, direction: Direction, from: Duration, to: Duration) -> f64 {
+    (0..samples.links[0].1.len())
+        .map(|link| Span::of(samples, link, direction as usize, from, to).capacity_mbps())
+        .sum()
 }
 
 impl<'a> Recorder<'a> {
@@ -91,11 +93,11 @@ impl<'a> Recorder<'a> {
         self.run.timelines.insert(name, Timeline::from_iter(points));
     }
 
-    pub fn workload(&mut self, workload: &Workload, readings: &Readings, watch: &Watch) {
+    pub fn workload(&mut self, workload: &Workload, readings: &Readings, samples: &Samples) {
         let (name, start) = (workload.name(), workload.start.0);
         self.run.notes.extend(readings.first_error.iter().map(|error| format!("{name}: {error}")));
         if let Load::Trains(trains) = &workload.load {
-            let capacity = capacity_mbps(watch, trains.direction, start, self.case.duration);
+            let capacity = capacity_mbps(samples, trains.direction, start, self.case.duration);
             self.set(name, "of_capacity", mean(&readings.rates) / capacity);
             return self.distribution(name, "capacity", "mbps", &readings.rates);
         }
@@ -121,7 +123,11 @@ impl<'a> Recorder<'a> {
         self.set(name, "failed", readings.failed as f64);
         self.set(name, "corrupt", readings.corrupt as f64);
         if let Some(direction) = steady {
-            self.set(name, "of_capacity", mbps(bytes, time) / capacity_mbps(watch, direction, BIN * first, BIN * last));
+            self.set(
+                name,
+                "of_capacity",
+                mbps(bytes, time) / capacity_mbps(samples, direction, BIN * first, BIN * last),
+            );
             let last_stall = end.saturating_sub(readings.last_arrival.unwrap_or(start));
             self.set(name, "stall_max_ms", readings.longest_stall.max(last_stall).as_secs_f64() * 1e3);
         }
@@ -149,12 +155,13 @@ impl<'a> Recorder<'a> {
         self.set(name, "reordered", readings.reordered as f64);
     }
 
-    pub fn links(&mut self, links: &[Link], watch: &Watch) {
+    pub fn links(&mut self, links: &[Link], samples: &Samples) {
         let end = self.end();
         let step = (end / TIMELINE_POINTS).max(Duration::from_millis(250));
         for (direction, way) in DIRECTIONS.into_iter().enumerate() {
-            let whole: Vec<_> =
-                (0..links.len()).map(|link| Span::of(watch, link, direction, Duration::ZERO, Duration::MAX)).collect();
+            let whole: Vec<_> = (0..links.len())
+                .map(|link| Span::of(samples, link, direction, Duration::ZERO, Duration::MAX))
+                .collect();
             let total: f64 = whole.iter().map(Span::mbps).sum();
             for ((index, link), span) in links.iter().enumerate().zip(&whole) {
                 let group = format!("link.{}", link.name);
@@ -167,30 +174,34 @@ impl<'a> Recorder<'a> {
                 let packet = link.down.mtu as f64 * 8.0 / link.down.rate.mean().max(1.0);
                 let step = step.max(Duration::from_secs_f64(5.0 * packet).min(end / 4));
                 let times = (1..).map(|count| step * count).take_while(|&time| time <= end);
-                let spans: Vec<_> =
-                    times.map(|time| (time - step / 2, Span::of(watch, index, direction, time - step, time))).collect();
+                let spans: Vec<_> = times
+                    .map(|time| (time - step / 2, Span::of(samples, index, direction, time - step, time)))
+                    .collect();
                 self.timeline(format!("{group}.{way}_mbps"), spans.iter().map(|(time, span)| (*time, span.mbps())));
                 let capacities = spans.iter().map(|(time, span)| (*time, span.capacity_mbps()));
                 self.timeline(format!("{group}.{way}_capacity_mbps"), capacities);
             }
         }
         for (index, link) in links.iter().enumerate() {
-            self.recovery(index, link, watch);
+            self.recovery(index, link, samples);
         }
     }
 
     /// The longest that a returning link took until it was 90% full, in either direction, for half a second.
-    fn recovery(&mut self, index: usize, link: &Link, watch: &Watch) {
+    fn recovery(&mut self, index: usize, link: &Link, samples: &Samples) {
         const WINDOW: Duration = Duration::from_millis(500);
         let changes = self.case.events.iter().filter(|event| event.link == link.name && event.state.is_some());
         let changes: Vec<_> = changes.filter(|event| event.at.0 < self.end()).collect();
         let returns = changes.iter().enumerate().filter(|(_, event)| event.state == Some(State::Up));
         let times = returns.map(|(number, event)| {
             let until = changes.get(number + 1).map_or(self.end(), |next| next.at.0);
-            let starts =
-                watch.links.iter().map(|sample| sample.0).filter(|&time| time >= event.at.0 && time + WINDOW <= until);
+            let starts = samples
+                .links
+                .iter()
+                .map(|sample| sample.0)
+                .filter(|&time| time >= event.at.0 && time + WINDOW <= until);
             let is_full = |&time: &Duration| {
-                let spans = [0, 1].map(|direction| Span::of(watch, index, direction, time, time + WINDOW));
+                let spans = [0, 1].map(|direction| Span::of(samples, index, direction, time, time + WINDOW));
                 spans.iter().any(|span| span.mbps() >= 0.9 * span.capacity_mbps() && span.mbps() > 0.0)
             };
             // A link that never recovers counts as having taken all the time it had.
@@ -201,14 +212,14 @@ impl<'a> Recorder<'a> {
         }
     }
 
-    pub fn programs(&mut self, watch: &Watch) {
-        for (role, samples) in &watch.usage {
-            let (Some(first), Some(last)) = (samples.first(), samples.last()) else { continue };
+    pub fn programs(&mut self, samples: &Samples) {
+        for (role, series) in &samples.usage {
+            let (Some(first), Some(last)) = (series.first(), series.last()) else { continue };
             let processor = last.1.processor_s - first.1.processor_s;
             self.set(role, "processor_s", processor);
             self.set(role, "processor_percent", 100.0 * processor / (last.0 - first.0).as_secs_f64());
-            let memory = samples.iter().map(|(time, usage)| (*time, usage.memory_mb)).collect();
-            let descriptors = samples.iter().map(|(time, usage)| (*time, usage.descriptors)).collect();
+            let memory = series.iter().map(|(time, usage)| (*time, usage.memory_mb)).collect();
+            let descriptors = series.iter().map(|(time, usage)| (*time, usage.descriptors)).collect();
             for (name, points) in [("memory_mb", memory), ("descriptors", descriptors)] {
                 self.level(role, name, points);
             }
@@ -228,14 +239,14 @@ impl<'a> Recorder<'a> {
         self.timeline(format!("{role}.{name}"), points.into_iter());
     }
 
-    pub fn transport(&mut self, network: &Network, running: &Running, watch: &Watch) {
+    pub fn transport(&mut self, network: &Network, running: &Running, samples: &Samples) {
         if self.kind == Kind::Bond {
             let statuses = serde_json::Value::from_iter(running.instances.iter().map(|instance| instance.status()));
             let sent: u64 = network.emulator.totals().iter().flatten().map(|totals| totals.counters.sent_bytes).sum();
-            let resent = watch::sum_of(&statuses, "resent_bytes").unwrap_or(f64::NAN);
+            let resent = samples::sum_of(&statuses, "resent_bytes").unwrap_or(f64::NAN);
             self.set("transport", "resent_percent", 100.0 * resent / sent as f64);
-            self.set("transport", "handshakes", watch::sum_of(&statuses[1], "handshakes").unwrap_or(f64::NAN));
-            let waiting: Vec<_> = watch.out_of_order.iter().map(|bytes| bytes / 1e3).collect();
+            self.set("transport", "handshakes", samples::sum_of(&statuses[1], "handshakes").unwrap_or(f64::NAN));
+            let waiting: Vec<_> = samples.out_of_order.iter().map(|bytes| bytes / 1e3).collect();
             self.distribution("transport", "out_of_order", "kb", &waiting);
             return;
         }
@@ -287,7 +298,7 @@ mod tests {
             let mut readings = Readings::default();
             (readings.started, readings.completed, readings.times) = (1, completed, vec![time]);
             let mut recorder = Recorder::new(case, system, 0, case.duration);
-            recorder.workload(&case.workloads[0], &readings, &Watch::default());
+            recorder.workload(&case.workloads[0], &readings, &Samples::default());
             comparison.add(case, recorder.finish());
         }
         assert_eq!(comparison.mean("tcp link=wan1", "fetch.time_mean_ms"), None);

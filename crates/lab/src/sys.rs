@@ -32,7 +32,7 @@ pub fn wait_readable(descriptors: &[RawFd], timeout: Duration) -> Vec<bool> {
 }
 
 /// Puts the calling thread ahead of ordinary ones, as far as its privileges allow.
-pub fn hurry() {
+pub fn raise_priority() {
     let priority = libc::sched_param { sched_priority: 1 };
     // SAFETY: the one pointer is valid for its call, and an id of zero means the calling thread.
     unsafe {
@@ -44,7 +44,7 @@ pub fn hurry() {
 }
 
 /// Gives one process the first of this one's cores, and keeps the `others` off it. With one core it does nothing.
-pub fn set_apart(process: u32, others: impl Iterator<Item = u32>) -> io::Result<()> {
+pub fn reserve_core(process: u32, others: impl Iterator<Item = u32>) -> io::Result<()> {
     let mut rest = sched_getaffinity(Pid::this())?;
     let cores: Vec<_> = (0..CpuSet::count()).filter(|&core| rest.is_set(core) == Ok(true)).collect();
     let [first, _, ..] = cores[..] else { return Ok(()) };

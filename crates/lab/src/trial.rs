@@ -10,9 +10,9 @@ use crate::measures::Recorder;
 use crate::network::Network;
 use crate::procfs::Machine;
 use crate::results::Run;
+use crate::samples::Samples;
 use crate::scenario::{Case, System};
 use crate::traffic::Traffic;
-use crate::watch::Watch;
 use crate::{interrupt, systems};
 
 const LINK_SAMPLES: Duration = Duration::from_millis(50);
@@ -31,8 +31,8 @@ pub fn run(case: &Case, system: &System, repeat: u16, binary: &Path, progress: i
         network.apply(event)?;
     }
 
-    let mut watch = Watch::default();
-    watch.sample_programs(Duration::ZERO, &running);
+    let mut samples = Samples::default();
+    samples.take_programs(Duration::ZERO, &running);
     let (machine, timing, overruns) = (Machine::read(), network.emulator.timing(), network.overruns());
     let (traffic, epoch) = Traffic::start(case, &network, &running, binary, folder.path(), seed)?;
     let program_step = (case.duration / PROGRAM_SAMPLES).max(Duration::from_secs(1));
@@ -44,12 +44,12 @@ pub fn run(case: &Case, system: &System, repeat: u16, binary: &Path, progress: i
         }
         let now = epoch.elapsed();
         let is_finished = traffic.is_finished();
-        if now < case.duration + LINK_SAMPLES || watch.links.is_empty() {
-            watch.sample_links(now, &network);
+        if now < case.duration + LINK_SAMPLES || samples.links.is_empty() {
+            samples.take_links(now, &network);
         }
         if now >= programs_due || is_finished {
             running.programs.iter_mut().try_for_each(|program| program.ensure_running())?;
-            watch.sample_programs(now, &running);
+            samples.take_programs(now, &running);
             progress(now);
             programs_due += program_step;
         }
@@ -62,13 +62,13 @@ pub fn run(case: &Case, system: &System, repeat: u16, binary: &Path, progress: i
 
     let mut recorder = Recorder::new(case, system, repeat, epoch.elapsed());
     recorder.fidelity(&network, machine, timing, overruns);
-    recorder.transport(&network, &running, &watch);
+    recorder.transport(&network, &running, &samples);
     let meters = traffic.meters.clone();
     drop(traffic);
     for (workload, meter) in case.workloads.iter().zip(meters.iter()) {
-        recorder.workload(workload, &meter.readings(), &watch);
+        recorder.workload(workload, &meter.readings(), &samples);
     }
-    recorder.links(&links, &watch);
-    recorder.programs(&watch);
+    recorder.links(&links, &samples);
+    recorder.programs(&samples);
     Ok(recorder.finish())
 }

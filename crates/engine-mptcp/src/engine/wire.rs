@@ -183,12 +183,12 @@ impl<'a> Reader<'a> {
 
 /// Hands out the slots of a bit set in turn.
 #[derive(Default)]
-pub(super) struct Turns {
+pub(super) struct RoundRobin {
     pub slots: u8,
     last: u32,
 }
 
-impl Turns {
+impl RoundRobin {
     pub fn next(&mut self) -> Option<usize> {
         self.last =
             (1..=u8::BITS).map(|step| (self.last + step) % u8::BITS).find(|slot| self.slots >> slot & 1 != 0)?;
@@ -245,7 +245,7 @@ mod tests {
 
     #[test]
     fn turns_go_round_the_slots_that_are_set() {
-        let mut turns = Turns::default();
+        let mut turns = RoundRobin::default();
         assert_eq!(turns.next(), None);
         turns.slots = 0b1000_0101;
         assert_eq!([(); 4].map(|()| turns.next().unwrap()), [2, 7, 0, 2]);

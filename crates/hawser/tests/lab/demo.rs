@@ -3,16 +3,16 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::support::Desk;
+use crate::support::Workspace;
 
 #[test]
 fn the_demo_needs_no_root_and_no_programs() {
     const NOBODY: u32 = 65534;
-    let desk = Desk::new();
-    let (binary, temporary) = (desk.0.path().join("hawser"), desk.0.path().join("tmp"));
+    let workspace = Workspace::new();
+    let (binary, temporary) = (workspace.0.path().join("hawser"), workspace.0.path().join("tmp"));
     // Where the build lives may be closed to other users. `cp` keeps the open file out of this process's children.
     assert!(Command::new("cp").arg(env!("CARGO_BIN_EXE_hawser")).arg(&binary).status().unwrap().success());
-    for folder in [desk.0.path(), &temporary] {
+    for folder in [workspace.0.path(), &temporary] {
         fs::set_permissions(folder, fs::Permissions::from_mode(0o777)).unwrap();
     }
     let mut command = Command::new(&binary);
@@ -24,5 +24,5 @@ fn the_demo_needs_no_root_and_no_programs() {
     assert!(output.status.success(), "{printed}{}", String::from_utf8_lossy(&output.stderr));
     assert!(printed.contains("starlink falls silent"), "{printed}");
     assert_eq!(printed.lines().filter(|line| line.ends_with(" ok")).count(), 5, "{printed}");
-    desk.assert_tidy();
+    workspace.assert_clean();
 }

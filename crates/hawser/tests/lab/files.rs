@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use lab::scenario::{SUITES, Scenario, Selection};
 
-use crate::support::Desk;
+use crate::support::Workspace;
 
 const LINK: &str = "link = [{ type = 'lte' }]";
 const WORKLOAD: &str = "workload = [{ kind = 'bulk' }]";
 
 #[test]
 fn every_suite_expands_and_its_quick_form_is_short() {
-    let desk = Desk::new();
-    let listed = desk.succeed("lab list");
+    let workspace = Workspace::new();
+    let listed = workspace.succeed("lab list");
     for (name, text) in SUITES {
         assert!(listed.contains(name));
-        assert_eq!(desk.succeed(&format!("lab show {name}")), text);
+        assert_eq!(workspace.succeed(&format!("lab show {name}")), text);
         let length = |quick| -> Duration {
             let cases = Scenario::load(Path::new(name)).unwrap().cases(&Selection { quick, ..Selection::default() });
             let cases = cases.unwrap_or_else(|error| panic!("{name}: {error:#}"));
@@ -47,8 +47,8 @@ fn a_selection_narrows_the_matrix() {
 
 #[test]
 fn mistakes_are_named_before_anything_runs() {
-    let desk = Desk::new();
-    desk.write("gappy.csv", "time_s,mbps\n0,5\n1,5\n2,5\n9,5\n");
+    let workspace = Workspace::new();
+    workspace.write("gappy.csv", "time_s,mbps\n0,5\n1,5\n2,5\n9,5\n");
     for (text, message) in [
         (format!("{LINK}\n{WORKLOAD}\nduraton = '1 s'"), "line 4"),
         (format!("link = [{{ rate = '5', rtt = '1 ms' }}]\n{WORKLOAD}"), "\"5 Mbit/s\""),
@@ -62,25 +62,25 @@ fn mistakes_are_named_before_anything_runs() {
         (format!("{LINK}\n{WORKLOAD}\nevent = [{{ at = '1 s', link = 'lte' }}]"), "no link \"lte\", only wan0"),
         (LINK.to_owned(), "no [[workload]]"),
     ] {
-        desk.write("bad.toml", format!("version = 1\n{text}"));
-        let error = desk.fail("lab run bad.toml");
+        workspace.write("bad.toml", format!("version = 1\n{text}"));
+        let error = workspace.fail("lab run bad.toml");
         assert!(error.contains(message), "{text}\n{error}");
     }
-    desk.write("new.toml", "version = 2\nnovelty = true");
-    assert!(desk.fail("lab run new.toml").contains("has version 2"));
-    assert!(desk.fail("lab run boots").contains("the built-in suites are"));
-    assert!(desk.fail("lab run example --json nowhere/out.json").contains("cannot write nowhere/out.json"));
-    assert!(desk.fail("lab report new.toml").contains("is not what `hawser lab run --json` writes"));
+    workspace.write("new.toml", "version = 2\nnovelty = true");
+    assert!(workspace.fail("lab run new.toml").contains("has version 2"));
+    assert!(workspace.fail("lab run boots").contains("the built-in suites are"));
+    assert!(workspace.fail("lab run example --json nowhere/out.json").contains("cannot write nowhere/out.json"));
+    assert!(workspace.fail("lab report new.toml").contains("is not what `hawser lab run --json` writes"));
 }
 
 #[test]
 fn a_trace_from_a_spreadsheet_reads_like_a_clean_one() {
-    let desk = Desk::new();
-    desk.write("clean.csv", "time_s,rate_mbps\n0,1.5\n1,0\n2,4.5\n");
+    let workspace = Workspace::new();
+    workspace.write("clean.csv", "time_s,rate_mbps\n0,1.5\n1,0\n2,4.5\n");
     let sheet = "\u{feff}Fahrt über Land\r\n\r\nZeit;Durchsatz\r\n2;4,5\r\n0;1,5\r\n1;0\r\n";
-    desk.write("sheet.csv", Vec::from_iter(sheet.encode_utf16().flat_map(u16::to_le_bytes)));
-    let clean = desk.succeed("lab trace clean.csv");
+    workspace.write("sheet.csv", Vec::from_iter(sheet.encode_utf16().flat_map(u16::to_le_bytes)));
+    let clean = workspace.succeed("lab trace clean.csv");
     assert!(clean.contains("mean             2 Mbit/s") && clean.contains("silence  1 s"), "{clean}");
-    assert!(desk.fail("lab trace sheet.csv").contains("set column to one of Zeit, Durchsatz"));
-    assert_eq!(desk.succeed("lab trace sheet.csv column=durchsatz unit=Mbit/s time_column=zeit"), clean);
+    assert!(workspace.fail("lab trace sheet.csv").contains("set column to one of Zeit, Durchsatz"));
+    assert_eq!(workspace.succeed("lab trace sheet.csv column=durchsatz unit=Mbit/s time_column=zeit"), clean);
 }

@@ -1,11 +1,12 @@
 use serde_json::Value;
 
-use crate::support::Desk;
+use crate::support::Workspace;
 
 #[test]
 fn the_simulated_flight_follows_its_seed() {
-    let desk = Desk::new();
-    let fly = |seed| serde_json::from_str::<Value>(&desk.succeed(&format!("lab flight --json --seed {seed}"))).unwrap();
+    let workspace = Workspace::new();
+    let fly =
+        |seed| serde_json::from_str::<Value>(&workspace.succeed(&format!("lab flight --json --seed {seed}"))).unwrap();
     let flight = fly(7);
     assert_eq!((&flight["version"], &flight["link_losses"]), (&1.into(), &163.into()));
     let [bond, mlppp] = [0, 1].map(|system| flight["systems"][system]["image_mean_s"].as_f64().unwrap());
@@ -16,7 +17,7 @@ fn the_simulated_flight_follows_its_seed() {
 
 #[test]
 fn the_flight_is_printed_beside_the_real_one_even_on_hopeless_links() {
-    let printed = Desk::new().succeed("lab flight --loss 50% --jitter 10s");
+    let printed = Workspace::new().succeed("lab flight --loss 50% --jitter 10s");
     assert!(printed.contains("drawn from seed 1") && printed.contains("NASA's flight"), "{printed}");
-    assert!(Desk::new().fail("lab flight --loss 90%").contains("at most 50%"));
+    assert!(Workspace::new().fail("lab flight --loss 90%").contains("at most 50%"));
 }

@@ -5,13 +5,13 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// A folder to run in, which also takes the lab's temporary files.
-pub struct Desk(pub TempDir);
+pub struct Workspace(pub TempDir);
 
-impl Desk {
+impl Workspace {
     pub fn new() -> Self {
-        let desk = Self(TempDir::new().unwrap());
-        fs::create_dir(desk.0.path().join("tmp")).unwrap();
-        desk
+        let workspace = Self(TempDir::new().unwrap());
+        fs::create_dir(workspace.0.path().join("tmp")).unwrap();
+        workspace
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
@@ -41,15 +41,15 @@ impl Desk {
         String::from_utf8(output.stderr).unwrap()
     }
 
-    pub fn run(&self, scenario: &str) -> Findings {
+    pub fn run(&self, scenario: &str) -> Results {
         self.write("test.toml", format!("version = 1\n{scenario}"));
         let printed = self.succeed("lab run test.toml --jobs 3 --json out.json --csv out.csv");
-        self.assert_tidy();
-        Findings { results: serde_json::from_str(&self.read("out.json")).unwrap(), printed }
+        self.assert_clean();
+        Results { results: serde_json::from_str(&self.read("out.json")).unwrap(), printed }
     }
 
     /// No temporary file is left, nor any process that was started with one.
-    pub fn assert_tidy(&self) {
+    pub fn assert_clean(&self) {
         let temporary = self.0.path().join("tmp");
         assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
         for process in fs::read_dir("/proc").unwrap().flatten() {
@@ -59,12 +59,12 @@ impl Desk {
     }
 }
 
-pub struct Findings {
+pub struct Results {
     pub results: Value,
     pub printed: String,
 }
 
-impl Findings {
+impl Results {
     #[track_caller]
     pub fn get(&self, system: &str, measure: &str) -> f64 {
         let systems = self.results["cases"][0]["systems"].as_array().unwrap();

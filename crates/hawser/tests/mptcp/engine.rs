@@ -1,7 +1,7 @@
 //! What the engine carries.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
@@ -15,14 +15,15 @@ fn tcp_udp_and_ping_cross_in_both_families() {
     let same_model = LinkPlan { same_subnet: true, ..LinkPlan::default() };
     let Some(site) = Site::new(&[same_model; 2]).filter(|_| has_programs(&["ping"])) else { return };
     site.router.sysctl("net.ipv4.conf.all.rp_filter", "1").unwrap();
-    let (hub, router) = start_dual_stack_engine(&site);
+    let (hub, router) = start_dual_stack_engine(&site, "");
     for (origin, outside) in [(ORIGIN_V4, HUB_V4), (ORIGIN_V6, HUB_V6)] {
         for client in [&site.lan, &site.router] {
             let conversation = converse(client, origin);
             assert_eq!(conversation.seen_as.ip(), outside);
             conversation.echo(2_000_000).unwrap();
-            assert_eq!(wait_for("UDP", || udp_seen_as(client, origin)), outside);
-            wait_until("ping", || pings(client, origin));
+            let answer = String::from_utf8(exchange(&datagram_socket(client, origin).unwrap(), 0)).unwrap();
+            assert_eq!(answer.trim().parse::<SocketAddr>().unwrap().ip(), outside);
+            client.sh(&format!("ping -n -c1 -W{} {origin}", PATIENCE.as_secs())).unwrap();
         }
     }
     assert_eq!(router.status()["engine"], "mptcp");
@@ -34,24 +35,19 @@ fn tcp_udp_and_ping_cross_in_both_families() {
 fn datagrams_take_turns_and_large_ones_cross() {
     let Some(site) = Site::with_links(2) else { return };
     let _daemons = start_engine(&site, "");
-    let socket = site.lan.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap().unwrap();
-    socket.connect((ORIGIN_V4, ECHO_PORT)).unwrap();
-    socket.set_read_timeout(Some(Duration::from_secs(2))).unwrap();
-    let mut reply = vec![0; 65536];
-    let mut exchange =
-        |length| wait_for("an echo", || socket.send(&vec![7; length]).and_then(|_| socket.recv(&mut reply)));
-    assert_eq!(exchange(65507), 65507);
+    let socket = datagram_socket(&site.lan, ORIGIN_V4).unwrap();
+    assert_eq!(exchange(&socket, 65507).len(), 65507);
 
     let before = [0, 1].map(|link| site.link_bytes(link));
-    (0..200).for_each(|_| assert!(exchange(1000) > 1000));
+    (0..200).for_each(|_| assert!(exchange(&socket, 1000).len() > 1000));
     for (link, (sent, received)) in before.into_iter().enumerate() {
         let now = site.link_bytes(link);
         assert!(now.0 - sent > 80_000 && now.1 - received > 80_000, "link {link}: {now:?} after {sent}, {received}");
     }
 
     socket.connect((ORIGIN_V4, 9)).unwrap();
-    let is_refused = |error: std::io::Error| error.kind() == ErrorKind::ConnectionRefused;
-    wait_until("a refusal", || socket.send(b"?").and_then(|_| socket.recv(&mut [0])).is_err_and(is_refused));
+    socket.send(b"?").unwrap();
+    assert_eq!(socket.recv(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionRefused);
 }
 
 #[test]
@@ -129,7 +125,7 @@ fn the_guard_and_block_rules_hold() {
 fn a_server_that_speaks_mptcp_is_reached_directly_unless_it_is_stripped() {
     let Some(site) = Site::new(&[SHAPED; 2]) else { return };
     let _daemons = start_engine(&site, "[mptcp]\ndirect = true");
-    let open = |port| wait_for("a connection", || Conversation::open(&site.lan, (ORIGIN_V4, port)));
+    let open = |port| converse_at(&site.lan, (ORIGIN_V4, port).into());
     [7001, 7002].into_iter().for_each(|port| mptcp_echo(&site.origin, port));
 
     assert_eq!(open(7001).seen_as.ip(), HUB_V4);
@@ -177,7 +173,7 @@ fn a_stranger_cannot_send_into_a_udp_flow() {
     let Some(site) = Site::with_links(1) else { return };
     let _daemons = start_engine(&site, "");
     let bind = |host: &Namespace| {
-        let socket = host.run(|| std::net::UdpSocket::bind("0.0.0.0:0")).unwrap().unwrap();
+        let socket = host.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap().unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     };

@@ -29,10 +29,9 @@ fn wait_for_endpoints(site: &Site, tunnels: &[&str]) {
 #[test]
 fn only_the_cheapest_working_link_carries_data() {
     let Some(site) = Site::new(&[SHAPED; 3]).filter(|_| has_programs(&["ping"])) else { return };
-    site.hub.ip("route add 2001:db8::/32 via 2001:db8:b::1").unwrap();
     let backup = |link, cost| format!("[[link]]\ninterface = \"wan{link}\"\ntier = \"backup\"\ncost = {cost}\n");
     let (_hub, router) =
-        start_engine(&site, &format!("[[link]]\ninterface = \"wan0\"\n{}{}", backup(1, 255), backup(2, 1)));
+        start_dual_stack_engine(&site, &format!("[[link]]\ninterface = \"wan0\"\n{}{}", backup(1, 255), backup(2, 1)));
     let lasting = converse(&site.lan, ORIGIN_V4);
     let carries_alone = |serving: usize, idle: &[usize]| {
         wait_for_endpoints(&site, &[&format!("hawser-wg{serving}")]);
@@ -43,7 +42,7 @@ fn only_the_cheapest_working_link_carries_data() {
             converse(&site.lan, origin).echo(300_000).unwrap();
             let socket = datagram_socket(&site.lan, origin).unwrap();
             for _ in 0..6 {
-                socket.send(&[0; 1000]).and_then(|_| socket.recv(&mut [0])).unwrap();
+                exchange(&socket, 1000);
             }
             site.lan.sh(&format!("ping -n -c6 -i0.01 -s1000 {origin}")).unwrap();
         }
@@ -148,7 +147,7 @@ fn a_narrow_path_that_sends_no_icmp_carries_streams_and_large_datagrams() {
             .unwrap();
     }
     let socket = datagram_socket(&site.lan, ORIGIN_V4).unwrap();
-    assert!(socket.send(&[0; 1400]).and_then(|_| socket.recv(&mut [0; 2000])).unwrap() > 1400);
+    assert!(exchange(&socket, 1400).len() > 1400);
 
     site.filter(0, "meta length > 1300 drop");
     converse(&site.lan, ORIGIN_V4).echo(100_000).unwrap();

@@ -19,7 +19,7 @@ fn wire_bytes(hub: &Daemon) -> u64 {
 #[test]
 fn open_connections_use_both_links_again_after_each_kind_of_removal() {
     let Some(site) = Site::new(&[SHAPED; 2]) else { return };
-    let (hub, _router) = start_dual_stack_engine(&site);
+    let (hub, _router) = start_dual_stack_engine(&site, "");
     let conversations = [ORIGIN_V4, ORIGIN_V6].map(|origin| converse(&site.lan, origin));
     let mishaps = [
         (&site.router, "ip mptcp endpoint flush; ip mptcp limits set subflows 0"),
@@ -109,7 +109,7 @@ fn the_follower_puts_back_endpoints_limits_and_routes() {
 #[test]
 fn ping_and_udp_return_after_the_tun_device_was_deleted() {
     let Some(site) = Site::with_links(1).filter(|_| has_programs(&["ping"])) else { return };
-    let _daemons = start_dual_stack_engine(&site);
+    let _daemons = start_dual_stack_engine(&site, "");
     site.router.ip("link del hawser0").unwrap();
     for (origin, outside) in [(ORIGIN_V4, HUB_V4), (ORIGIN_V6, HUB_V6)] {
         assert_eq!(wait_for("UDP", || udp_seen_as(&site.lan, origin)), outside);

@@ -51,7 +51,7 @@ fn assert_data_and_then_a_reset(mut reader: TcpStream, length: usize) {
 #[test]
 fn a_late_reader_gets_every_byte_and_then_the_reset() {
     let Some(site) = Site::with_links(2) else { return };
-    let (hub, router) = start_dual_stack_engine(&site);
+    let (hub, router) = start_dual_stack_engine(&site, "");
     for origin in [ORIGIN_V4, ORIGIN_V6] {
         for (upload, reader_writes) in [(false, false), (false, true), (true, false), (true, true)] {
             let mut ends = pair(&site, origin);

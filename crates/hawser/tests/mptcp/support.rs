@@ -1,4 +1,4 @@
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
 use std::path::PathBuf;
 use std::process::Stdio;
 
@@ -127,9 +127,11 @@ pub fn start_engine(site: &Site, extra: &str) -> (Daemon, Daemon) {
     (hub, router)
 }
 
-pub fn start_dual_stack_engine(site: &Site) -> (Daemon, Daemon) {
+pub fn start_dual_stack_engine(site: &Site, extra: &str) -> (Daemon, Daemon) {
     site.hub.ip("route add 2001:db8::/32 via 2001:db8:b::1").unwrap();
-    start_engine(site, "")
+    let daemons = start_engine(site, extra);
+    wait_until("the router to learn that the hub has IPv6", || tcp_seen_as(&site.lan, ORIGIN_V6).is_ok());
+    daemons
 }
 
 pub fn wait_for_link(router: &Daemon, number: usize, state: &str) {
@@ -137,5 +139,22 @@ pub fn wait_for_link(router: &Daemon, number: usize, state: &str) {
 }
 
 pub fn converse(from: &Namespace, to: IpAddr) -> Conversation {
-    wait_for("a connection", || Conversation::open(from, (to, ECHO_PORT)))
+    converse_at(from, (to, ECHO_PORT).into())
+}
+
+/// One try, with time enough for a busy machine.
+pub fn converse_at(from: &Namespace, to: SocketAddr) -> Conversation {
+    let stream = from.run(|| TcpStream::connect(to)).unwrap().unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.peek(&mut [0]).unwrap();
+    Conversation::greeted(stream).unwrap()
+}
+
+/// Sends one datagram of this length to the origin's echo, and returns the answer.
+pub fn exchange(socket: &UdpSocket, length: usize) -> Vec<u8> {
+    let mut answer = vec![0; 65536];
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.send(&vec![7; length]).unwrap();
+    let length = socket.recv(&mut answer).unwrap();
+    answer[..length].to_vec()
 }

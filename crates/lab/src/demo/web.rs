@@ -6,10 +6,10 @@ use anyhow::{Context, Result};
 use tokio::time::sleep;
 
 use super::Demo;
+use crate::dialer::Dialer;
 use crate::interrupt;
 use crate::scenario::Link;
 use crate::scenario::events::{Event, State};
-use crate::traffic::Dialer;
 use crate::traffic::exchange::Request;
 
 /// In each round, one link is silent from the first of these seconds to the second.

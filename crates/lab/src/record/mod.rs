@@ -22,7 +22,7 @@ pub(crate) use prober::measure;
 pub(crate) use responder::Responder;
 
 use crate::files::{ensure_writable, write_file};
-use crate::table::figure;
+use crate::text::figure;
 use crate::{interrupt, stats, sys};
 
 const MOST_CARS: u16 = 100;

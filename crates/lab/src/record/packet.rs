@@ -2,6 +2,8 @@
 
 use ring::hmac;
 
+use crate::payload::payload;
+
 const VERSION: u8 = 1;
 const FIELDS: usize = 16;
 /// The length of every datagram but a car, so that no answer to a stranger's replay is larger than the replay.
@@ -45,7 +47,7 @@ impl Key {
         bytes.extend_from_slice(hmac::sign(&self.0, &bytes).as_ref());
         if matches!(packet.kind, Kind::CarDown | Kind::CarUp) {
             // Noise, because some modems compress.
-            bytes.extend_from_slice(crate::traffic::exchange::payload(packet.train, 0, (CAR_BYTES - SHORT) as u64));
+            bytes.extend_from_slice(payload(packet.train, 0, (CAR_BYTES - SHORT) as u64));
         }
         bytes
     }

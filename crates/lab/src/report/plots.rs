@@ -6,7 +6,7 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::table::figure;
+use crate::text::figure;
 
 pub type Points = Vec<(f64, f64)>;
 

@@ -81,7 +81,7 @@ impl Link {
     pub fn describe(&self) -> String {
         let rate = |config: &Config| {
             let varies = if matches!(config.rate, channel::Rate::Trace(_)) { " (mean)" } else { "" };
-            format!("{}{varies}", crate::table::figure(config.rate.mean() / 1e6))
+            format!("{}{varies}", crate::text::figure(config.rate.mean() / 1e6))
         };
         // Unrounded, 7% would show as 7.000000000000001%.
         let percent = (self.down.loss * 1e8).round() / 1e6;

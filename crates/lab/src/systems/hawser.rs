@@ -14,12 +14,12 @@ use serde_json::Value;
 use toml::{Table, toml};
 
 use super::Running;
+use crate::dialer::Dialer;
 use crate::network::{HUB, LAN_DEVICE, Network};
 use crate::program::Program;
 use crate::scenario::system::Kind;
 use crate::scenario::{Case, System};
 use crate::sys;
-use crate::traffic::Dialer;
 
 const HUB_PORT: u16 = 4433;
 const FIRST_PROXY_PORT: u16 = 20_000;
@@ -117,7 +117,7 @@ pub fn start(system: &System, case: &Case, network: &Network, binary: &Path, fol
     }
     if routers.len() > 1 {
         // Real routers have processors of their own. Here a crowd of them would starve the hub.
-        sys::set_apart(programs[0].id(), programs[1..].iter().map(Program::id))?;
+        sys::reserve_core(programs[0].id(), programs[1..].iter().map(Program::id))?;
     }
     let client = if proxies.is_empty() { &network.lan } else { &network.router }.clone();
     let instances = vec![hub, routers.swap_remove(0)];

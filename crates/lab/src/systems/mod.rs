@@ -9,11 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use netns::Namespace;
 
+use crate::dialer::Dialer;
 use crate::network::{self, Network, Routing};
 use crate::program::{self, Program};
 use crate::scenario::system::Kind;
 use crate::scenario::{Case, Link, System};
-use crate::traffic::Dialer;
 
 /// Enough for 400 Mbit/s over 600 ms, twice over.
 const TUNED_BUFFER: u64 = 64 << 20;

@@ -6,11 +6,11 @@ use anyhow::Result;
 use netns::Namespace;
 
 use super::Running;
+use crate::dialer::Dialer;
 use crate::network::{HUB, LAN_SUBNET, Network, ORIGIN};
 use crate::program::{self, Program};
 use crate::scenario::System;
 use crate::scenario::system::Kind;
-use crate::traffic::Dialer;
 
 pub fn start(system: &System, network: &Network, folder: &Path) -> Result<Running> {
     let multipath = system.kind == Kind::OpenvpnMptcp;

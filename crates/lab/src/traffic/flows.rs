@@ -26,7 +26,7 @@ async fn in_parallel<F: Future<Output = ()> + Send + 'static>(count: u32, spacin
 }
 
 pub async fn bulk(client: Client, direction: Direction, flows: u32) {
-    in_parallel(flows * client.dialer.ways(), STAGGER, |turn| endless(client.clone(), direction, turn)).await;
+    in_parallel(flows * client.dialer.path_count(), STAGGER, |turn| endless(client.clone(), direction, turn)).await;
 }
 
 async fn endless(client: Client, direction: Direction, turn: u32) {
@@ -53,7 +53,7 @@ pub async fn fetch(client: Client, fetch: Fetch) {
 
 pub async fn hold(client: Client, hold: Hold, target: SocketAddrV4) {
     let client = Client { target, ..client };
-    let flows = u32::from(hold.flows.get()) * client.dialer.ways();
+    let flows = u32::from(hold.flows.get()) * client.dialer.path_count();
     let size = crate::scenario::quantity::Size(1000);
     let fetch = Fetch { size, request: None, connections: None, keep_alive: true, pause: hold.every, count: None };
     in_parallel(flows, hold.every.0 / flows, |turn| requests(client.clone(), fetch.clone(), turn)).await;

@@ -1,6 +1,5 @@
 //! Workloads. The applications run on one thread and the origin on another, each in its namespace.
 
-mod dial;
 pub(crate) mod exchange;
 mod flows;
 pub(crate) mod meter;
@@ -26,9 +25,9 @@ use tokio::net::TcpStream;
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::oneshot;
 
-pub use dial::Dialer;
 use meter::Meter;
 
+use crate::dialer::Dialer;
 use crate::network::{Network, ORIGIN};
 use crate::program::Program;
 use crate::scenario::Case;
@@ -90,7 +89,7 @@ impl Client {
 }
 
 /// What workloads are set up with.
-pub struct Site<'a> {
+pub struct Environment<'a> {
     case: &'a Case,
     network: &'a Network,
     running: &'a Running,
@@ -123,8 +122,16 @@ impl Traffic {
         let (applications, server) = (Worker::start(&running.client)?, Worker::start(&network.origin)?);
         let listener = network.origin.run(|| origin::listen(EXCHANGE, running.dialer.mptcp))??;
         server.handle.spawn(origin::serve(listener, Arc::clone(&meters)));
-        let mut site =
-            Site { case, network, running, binary, folder, seed, origin: server.handle.clone(), helpers: Vec::new() };
+        let mut environment = Environment {
+            case,
+            network,
+            running,
+            binary,
+            folder,
+            seed,
+            origin: server.handle.clone(),
+            helpers: Vec::new(),
+        };
         let (mut workers, mut prepared) = (Vec::new(), Vec::new());
         for ((workload, meter), index) in case.workloads.iter().zip(meters.iter()).zip(0..) {
             let mut client =
@@ -136,7 +143,7 @@ impl Traffic {
                 (handle, client.dialer) = (neighbour.handle.clone(), Arc::default());
                 workers.push(neighbour);
             }
-            let job = site.prepare(workload, client).with_context(|| format!("workload {}", workload.name()))?;
+            let job = environment.prepare(workload, client).with_context(|| format!("workload {}", workload.name()))?;
             prepared.push((handle, job, workload, meter.clone()));
         }
         network.emulator.play_traces();
@@ -154,7 +161,7 @@ impl Traffic {
         };
         let jobs = prepared.into_iter().map(launch).collect();
         workers.extend([applications, server]);
-        Ok((Self { meters, jobs, _workers: workers, _helpers: site.helpers }, epoch))
+        Ok((Self { meters, jobs, _workers: workers, _helpers: environment.helpers }, epoch))
     }
 
     pub fn is_finished(&self) -> bool {
@@ -174,7 +181,7 @@ fn patience(workload: &Workload, case: &Case) -> Duration {
     }
 }
 
-impl Site<'_> {
+impl Environment<'_> {
     fn prepare(&mut self, workload: &Workload, client: Client) -> Result<Job> {
         let takes_a_proxy = !matches!(workload.load, Load::Stream(_) | Load::Quic(_) | Load::Curl(_) | Load::Trains(_));
         ensure!(takes_a_proxy || client.dialer.proxies.is_empty(), "it cannot run on a system with routers=N");

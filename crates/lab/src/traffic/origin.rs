@@ -14,7 +14,7 @@ use super::meter::Meter;
 pub type Meters = Arc<[Meter]>;
 
 pub fn listen(address: SocketAddrV4, mptcp: bool) -> io::Result<std::net::TcpListener> {
-    let socket = super::dial::socket(mptcp)?;
+    let socket = crate::dialer::socket(mptcp)?;
     socket.bind(&SocketAddr::from(address).into())?;
     socket.listen(i32::MAX)?;
     Ok(socket.into())

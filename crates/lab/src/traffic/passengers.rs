@@ -12,7 +12,8 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::exchange::Request;
-use super::{Client, Job, Site};
+use super::replay::{self, Flow};
+use super::{Client, Environment, Job};
 use crate::files::read_text;
 use crate::scenario::workload::Passengers;
 use crate::stats::{exponential, normal};
@@ -20,18 +21,13 @@ use crate::stats::{exponential, normal};
 const MOST_FLOWS: f64 = 5e6;
 const REQUEST: u64 = 300;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Flow {
-    pub start: Duration,
-    /// The pause before each burst, and its bytes.
-    pub bursts: Vec<(Duration, u64)>,
-}
-
-pub fn prepare(passengers: &Passengers, client: Client, site: &Site, span: Duration) -> Result<Job> {
-    let folder = &site.case.folder;
+pub fn prepare(passengers: &Passengers, client: Client, environment: &Environment, span: Duration) -> Result<Job> {
+    let folder = &environment.case.folder;
     let mut flows = match (&passengers.capture, passengers.per_second) {
-        (Some(capture), None) if passengers.histogram.is_none() => super::replay::flows(&folder.join(capture))?,
-        (None, Some(per_second)) => draw(passengers, per_second, span, folder, site.seed + u64::from(client.index))?,
+        (Some(capture), None) if passengers.histogram.is_none() => replay::flows(&folder.join(capture))?,
+        (None, Some(per_second)) => {
+            draw(passengers, per_second, span, folder, environment.seed + u64::from(client.index))?
+        }
         _ => bail!("it needs either per_second, with a histogram if you have one, or a capture"),
     };
     flows.retain(|flow| flow.start < span);
@@ -44,7 +40,7 @@ pub fn prepare(passengers: &Passengers, client: Client, site: &Site, span: Durat
             sleep_until(start + flow.start).await;
             while open.try_join_next().is_some() {}
             if open.len() < most_open {
-                open.spawn(travel(client.clone(), flow.clone(), turn));
+                open.spawn(run_flow(client.clone(), flow.clone(), turn));
             } else {
                 let cause = format!("not started, since {most_open} flows were open, all that `ulimit -Hn` allows");
                 client.meter.begin().end(&Err(std::io::Error::other(cause)));
@@ -54,7 +50,7 @@ pub fn prepare(passengers: &Passengers, client: Client, site: &Site, span: Durat
     }))
 }
 
-async fn travel(client: Client, flow: Flow, turn: u32) {
+async fn run_flow(client: Client, flow: Flow, turn: u32) {
     let mut transfer = client.meter.begin();
     let outcome = async {
         let mut stream = client.connect(turn).await?;

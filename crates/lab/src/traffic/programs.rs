@@ -11,15 +11,15 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::time::sleep;
 
-use super::{Client, Job, RETRY, Site, exchange, origin};
+use super::{Client, Environment, Job, RETRY, exchange, origin};
 use crate::network::ORIGIN;
 use crate::program::{self, Program};
 use crate::scenario::workload::{Curl, Irc};
 
-pub fn curl(curl: &Curl, client: Client, site: &Site) -> Result<Job> {
+pub fn curl(curl: &Curl, client: Client, environment: &Environment) -> Result<Job> {
     let (size, target) = (curl.size.0, SocketAddrV4::new(ORIGIN, 8000 + client.index));
-    let listener = site.network.origin.run(|| origin::listen(target, client.dialer.mptcp))??;
-    site.origin.spawn(origin::accept(listener, move |stream| serve_file(stream, size)));
+    let listener = environment.network.origin.run(|| origin::listen(target, client.dialer.mptcp))??;
+    environment.origin.spawn(origin::accept(listener, move |stream| serve_file(stream, size)));
     let mut words = vec![program::find("curl")?];
     if client.dialer.mptcp {
         words.splice(..0, [program::find("mptcpize")?, "run".into()]);
@@ -56,11 +56,11 @@ async fn serve_file(stream: TcpStream, size: u64) -> io::Result<()> {
 }
 
 /// Each line that the aircraft says is timed until the ground's answer to it arrives.
-pub fn irc(irc: &Irc, client: Client, site: &mut Site) -> Result<Job> {
+pub fn irc(irc: &Irc, client: Client, environment: &mut Environment) -> Result<Job> {
     let target = SocketAddrV4::new(ORIGIN, 6667 + client.index);
-    let server = start_ngircd(target, client.dialer.mptcp, site)?;
-    site.helpers.push(server);
-    site.origin.spawn(answer_from_ground(target));
+    let server = start_ngircd(target, client.dialer.mptcp, environment)?;
+    environment.helpers.push(server);
+    environment.origin.spawn(answer_from_ground(target));
     let (client, every) = (Client { target, ..client }, irc.every.0);
     Ok(Box::pin(async move {
         // A new name each time, since the server may not yet know that the old connection broke.
@@ -73,9 +73,9 @@ pub fn irc(irc: &Irc, client: Client, site: &mut Site) -> Result<Job> {
     }))
 }
 
-fn start_ngircd(address: SocketAddrV4, mptcp: bool, site: &Site) -> Result<Program> {
+fn start_ngircd(address: SocketAddrV4, mptcp: bool, environment: &Environment) -> Result<Program> {
     let (ip, port) = (address.ip(), address.port());
-    let config = site.folder.join(format!("ngircd{port}.conf"));
+    let config = environment.folder.join(format!("ngircd{port}.conf"));
     let settings = format!(
         "[Global]\nName = ground.example\nInfo = Ground\nListen = {ip}\nPorts = {port}\nMotdPhrase = Hello\n\
          [Limits]\nPingTimeout = 900\nPongTimeout = 900\nMaxPenaltyTime = 0\n\
@@ -83,14 +83,15 @@ fn start_ngircd(address: SocketAddrV4, mptcp: bool, site: &Site) -> Result<Progr
     );
     fs::write(&config, settings)?;
     // If ngircd gave up root by itself, it would no longer end with the lab.
-    let mut command = site.network.origin.command("setpriv");
+    let mut command = environment.network.origin.command("setpriv");
     command.args("--reuid 65534 --regid 65534 --clear-groups --pdeathsig KILL".split(' '));
     if mptcp {
         command.arg(program::find("mptcpize")?).arg("run");
     }
     command.arg(program::find("ngircd")?).args(["--nodaemon", "--config"]).arg(&config);
     let mut server = Program::start("IRC server", &mut command, config.with_extension("log"))?;
-    let answers = |_: &Program| matches!(site.network.origin.run(|| std::net::TcpStream::connect(address)), Ok(Ok(_)));
+    let answers =
+        |_: &Program| matches!(environment.network.origin.run(|| std::net::TcpStream::connect(address)), Ok(Ok(_)));
     server.wait_until("listen", Duration::from_secs(30), answers)?;
     Ok(server)
 }

@@ -10,7 +10,7 @@ use quinn::rustls::pki_types::PrivatePkcs8KeyDer;
 use quinn::{ClientConfig, Endpoint, EndpointConfig, ServerConfig, TokioRuntime, TransportConfig, VarInt};
 
 use super::exchange::{ENDLESS, Request};
-use super::{Client, Job, Site, UDP_BUFFER, origin};
+use super::{Client, Environment, Job, UDP_BUFFER, origin};
 use crate::network::ORIGIN;
 use crate::scenario::workload::Quic;
 use crate::sys::bind_udp;
@@ -19,7 +19,7 @@ const NAME: &str = "origin.example";
 /// Large enough that the links, and not flow control, set the rate.
 const WINDOW: u32 = 32 << 20;
 
-pub fn prepare(quic: &Quic, client: Client, site: &Site) -> Result<Job> {
+pub fn prepare(quic: &Quic, client: Client, environment: &Environment) -> Result<Job> {
     let identity = rcgen::generate_simple_self_signed([NAME.to_owned()])?;
     let key = PrivatePkcs8KeyDer::from(identity.signing_key.serialize_der());
     let mut roots = RootCertStore::empty();
@@ -33,8 +33,8 @@ pub fn prepare(quic: &Quic, client: Client, site: &Site) -> Result<Job> {
     client_config.transport_config(transport);
 
     let target = SocketAddr::from((ORIGIN, 8443 + client.index));
-    let socket = site.network.origin.run(|| bind_udp(target, UDP_BUFFER))??;
-    site.origin.spawn(async move {
+    let socket = environment.network.origin.run(|| bind_udp(target, UDP_BUFFER))??;
+    environment.origin.spawn(async move {
         let endpoint = endpoint(socket, Some(server_config))?;
         while let Some(incoming) = endpoint.accept().await {
             tokio::spawn(async move {

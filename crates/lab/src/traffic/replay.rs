@@ -8,10 +8,15 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use capture::mptcp::{Segment, read_segments};
 
-use super::passengers::Flow;
-
 /// A server that is silent for longer than this has ended a burst.
 const PAUSE: f64 = 0.5;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Flow {
+    pub start: Duration,
+    /// The pause before each burst, and its bytes.
+    pub bursts: Vec<(Duration, u64)>,
+}
 
 struct Connection {
     /// Its place among the flows.

@@ -10,10 +10,11 @@ use tokio::net::UdpSocket;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::exchange::{corrupt, payload};
+use super::exchange::corrupt;
 use super::meter::Meter;
-use super::{Client, Job, Site, UDP_BUFFER};
+use super::{Client, Environment, Job, UDP_BUFFER};
 use crate::network::ORIGIN;
+use crate::payload::payload;
 use crate::scenario::workload::{Direction, Stream};
 use crate::sys::bind_udp;
 
@@ -22,7 +23,7 @@ const STAMP: usize = 12;
 /// Bounds the memory that the delays take.
 const MOST_DATAGRAMS: f64 = 50e6;
 
-pub fn prepare(stream: &Stream, client: Client, site: &Site) -> Result<Job> {
+pub fn prepare(stream: &Stream, client: Client, environment: &Environment) -> Result<Job> {
     let size = stream.size() as usize;
     ensure!((STAMP..=65_507).contains(&size), "size must be from {STAMP} to 65,507 bytes");
     let spacing = match (stream.rate, stream.every) {
@@ -30,15 +31,15 @@ pub fn prepare(stream: &Stream, client: Client, site: &Site) -> Result<Job> {
         (None, Some(every)) if !every.0.is_zero() => every.0,
         _ => bail!("it needs either rate or every, above zero"),
     };
-    let end = site.case.duration;
+    let end = environment.case.duration;
     ensure!(end.div_duration_f64(spacing) <= MOST_DATAGRAMS, "it would send more than {MOST_DATAGRAMS} datagrams");
     let target = SocketAddrV4::new(ORIGIN, stream.port.map_or(7000 + client.index, u16::from));
-    let far = site
+    let far = environment
         .network
         .origin
         .run(|| bind_udp(target, UDP_BUFFER))?
         .with_context(|| format!("cannot listen on {target}"))?;
-    let near = site.running.client.run(|| bind_udp((Ipv4Addr::UNSPECIFIED, 0), UDP_BUFFER))??;
+    let near = environment.running.client.run(|| bind_udp((Ipv4Addr::UNSPECIFIED, 0), UDP_BUFFER))??;
     let (direction, meter) = (stream.direction, client.meter.clone());
     let run = async move {
         let (near, far) = (Arc::new(UdpSocket::from_std(near)?), Arc::new(UdpSocket::from_std(far)?));

@@ -7,16 +7,21 @@ use std::sync::{Arc, Weak};
 use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
 
-use super::{Client, Job, Site};
+use super::{Client, Environment, Job};
 use crate::network::ORIGIN;
 use crate::record::{self, Key, Probe, Responder};
 use crate::scenario::workload::{Direction, Trains};
 
-pub fn prepare(trains: &Trains, client: Client, site: &Site, duration: std::time::Duration) -> Result<Job> {
+pub fn prepare(
+    trains: &Trains,
+    client: Client,
+    environment: &Environment,
+    duration: std::time::Duration,
+) -> Result<Job> {
     ensure!(trains.rate.0 >= 1000.0, "rate must be at least 1 kbit/s");
     let target = SocketAddr::from((ORIGIN, 9000 + client.index));
-    let far = site.network.origin.run(|| record::bind(target))??;
-    let near = site.running.client.run(|| record::bind((Ipv4Addr::UNSPECIFIED, 0).into()))??;
+    let far = environment.network.origin.run(|| record::bind(target))??;
+    let near = environment.running.client.run(|| record::bind((Ipv4Addr::UNSPECIFIED, 0).into()))??;
     let probe = Probe { upward: trains.direction == Direction::Up, rate: trains.rate.0, duration };
     let meter = client.meter.clone();
     Ok(client.reporting(async move {

@@ -9,7 +9,7 @@ use model::engine::{LinkSnapshot, LinkState};
 
 use crate::engine::MAX_LINKS;
 use crate::engine::identity::{RouterId, link_keys};
-use crate::engine::wire::{Probe, Turns};
+use crate::engine::wire::{Probe, RoundRobin};
 use crate::wireguard::{self, Key, Peer, Transfer};
 
 /// A few of the intervals at which an idle router probes.
@@ -36,7 +36,7 @@ pub(super) struct Session {
     totals: HashMap<String, Transfer>,
     /// For each slot whose peer has shaken hands since it was last forgotten: its last probe, or else that handshake.
     active: [Option<Instant>; MAX_LINKS],
-    turns: Turns,
+    turns: RoundRobin,
     /// The stamp of the newest probe, which a slower link's must not overrule.
     newest: u64,
 }
@@ -62,7 +62,7 @@ impl Session {
             links: Default::default(),
             totals: HashMap::new(),
             active: Default::default(),
-            turns: Turns::default(),
+            turns: RoundRobin::default(),
             newest: 0,
         }
     }

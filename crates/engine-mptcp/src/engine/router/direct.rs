@@ -11,7 +11,7 @@ const MEMORY: Duration = Duration::from_secs(600);
 const MOST_REMEMBERED: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Way {
+pub(super) enum Path {
     Hub,
     /// Through the hub, which is asked to find out.
     HubAsking,
@@ -28,12 +28,12 @@ impl Destinations {
         Self { enabled, known: HashMap::new() }
     }
 
-    pub fn way_to(&self, destination: SocketAddr) -> Way {
+    pub fn path_to(&self, destination: SocketAddr) -> Path {
         match self.known.get(&destination).filter(|(_, learnt)| learnt.elapsed() < MEMORY) {
-            _ if !self.enabled || destination.is_ipv6() => Way::Hub,
-            Some((true, _)) => Way::Direct,
-            Some((false, _)) => Way::Hub,
-            None => Way::HubAsking,
+            _ if !self.enabled || destination.is_ipv6() => Path::Hub,
+            Some((true, _)) => Path::Direct,
+            Some((false, _)) => Path::Hub,
+            None => Path::HubAsking,
         }
     }
 

@@ -15,7 +15,7 @@ use super::selection::Selection;
 use crate::Result;
 use crate::engine::identity::{HUB_ADDRESS, RouterId, link_keys};
 use crate::engine::installation::{FIRST_PRIORITY, FIRST_TABLE, Installation};
-use crate::engine::wire::{Message, Probe, Turns};
+use crate::engine::wire::{Message, Probe, RoundRobin};
 use crate::engine::{LinkSettings, MAX_LINKS, Reactor};
 use crate::wireguard::{self, Key};
 
@@ -33,7 +33,7 @@ pub(super) struct Links {
     direct: bool,
     selection: Selection,
     endpoints: Vec<Endpoint>,
-    turns: Turns,
+    turns: RoundRobin,
     life: u64,
     origin: Instant,
     outgoing: Vec<u8>,
@@ -51,7 +51,7 @@ impl Links {
             direct,
             selection: Selection::default(),
             endpoints: Vec::new(),
-            turns: Turns::default(),
+            turns: RoundRobin::default(),
             life: rand::random(),
             origin: Instant::now(),
             outgoing: Vec::new(),

@@ -35,7 +35,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// How long after a datagram the links are still watched closely.
 const BUSY_SPELL: Duration = Duration::from_secs(5);
 /// Time for the tunnels to send the resets of a router that is stopping.
-const FAREWELL: Duration = Duration::from_millis(50);
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(50);
 
 pub(super) struct Router {
     reactor: Reactor,
@@ -284,7 +284,7 @@ impl Drop for Router {
     fn drop(&mut self) {
         if self.streams.len() > 0 {
             self.streams.clear();
-            std::thread::sleep(FAREWELL);
+            std::thread::sleep(SHUTDOWN_GRACE);
         }
     }
 }

@@ -8,7 +8,7 @@ use model::engine::FlowSnapshot;
 use proxy::transparent::Intercepted;
 use slab::Slab;
 
-use super::direct::{Destinations, Way};
+use super::direct::{Destinations, Path};
 use super::links::Links;
 use crate::engine::identity::HUB_SERVICE;
 use crate::engine::relay::{self, CHUNK, Leg, Peer, Progress, Relay};
@@ -25,7 +25,7 @@ const JOIN_GRACE: Duration = Duration::from_secs(3);
 
 struct Stream {
     seen: Intercepted,
-    way: Way,
+    path: Path,
     /// When it was accepted, and then when it was established.
     since: Instant,
     state: State,
@@ -62,7 +62,7 @@ impl Streams {
 
     /// Resets the connections that the hub carried, once their clients have what had arrived.
     pub fn forget_hub(&mut self) {
-        for (_, stream) in self.table.iter_mut().filter(|(_, stream)| stream.way != Way::Direct) {
+        for (_, stream) in self.table.iter_mut().filter(|(_, stream)| stream.path != Path::Direct) {
             if let State::Open { relay, .. } = &mut stream.state {
                 relay.abandon();
             }
@@ -79,20 +79,20 @@ impl Streams {
         let key = entry.key();
         reactor.watch_stream(&client.stream, Source::Stream(key).into())?;
         let state = State::Opening { client, attempt: None, attempts: 0 };
-        let way = self.destinations.way_to(seen.destination);
-        entry.insert(Stream { seen, way, since: Instant::now(), state });
+        let path = self.destinations.path_to(seen.destination);
+        entry.insert(Stream { seen, path, since: Instant::now(), state });
         self.attempt(reactor, links, key);
         Ok(())
     }
 
     /// Abandons any attempt under way and starts one on the next link. If that fails, a later tick tries again.
     fn attempt(&mut self, reactor: &Reactor, links: &Links, key: usize) {
-        let Stream { seen, way, state: State::Opening { attempt, attempts, .. }, .. } = &mut self.table[key] else {
+        let Stream { seen, path, state: State::Opening { attempt, attempts, .. }, .. } = &mut self.table[key] else {
             return;
         };
-        if *way == Way::Direct && *attempts > 0 {
+        if *path == Path::Direct && *attempts > 0 {
             self.destinations.learn(seen.destination, false);
-            (*way, *attempts) = (Way::Hub, 0);
+            (*path, *attempts) = (Path::Hub, 0);
         }
         let ranked = links.ranked();
         let link = ranked.get(*attempts % ranked.len().max(1)).map(|slot| &links.all[*slot]);
@@ -109,7 +109,7 @@ impl Streams {
                 proxy::socket::start_connect(&socket, to)?;
                 reactor.watch_stream(&socket, Source::Stream(key).into()).map(|()| Leg::new(socket))
             };
-            let leg = if *way == Way::Direct {
+            let leg = if *path == Path::Direct {
                 // The server may be further off than the hub.
                 patience += ATTEMPT_GRACE;
                 connect(None, seen.destination)
@@ -138,7 +138,7 @@ impl Streams {
             match leg.has_connected() {
                 Ok(false) => return Ok(Progress::Waiting),
                 Ok(true) if extra_subflows(&leg.stream).is_some() => {}
-                Ok(true) if stream.way != Way::Direct => {
+                Ok(true) if stream.path != Path::Direct => {
                     self.fell_back = Some(Instant::now());
                     return Err(io::ErrorKind::Unsupported.into());
                 }
@@ -152,11 +152,11 @@ impl Streams {
             // A slab hands out the key that was freed last, so the sockets' token stays true.
             self.table.insert(opened);
         }
-        let Stream { seen, way, state: State::Open { relay, .. }, .. } = &mut self.table[key] else {
+        let Stream { seen, path, state: State::Open { relay, .. }, .. } = &mut self.table[key] else {
             return Ok(Progress::Waiting);
         };
         let progress = relay.pump(&mut self.scratch);
-        if let Some(answer) = relay.answer.take().filter(|_| *way == Way::HubAsking) {
+        if let Some(answer) = relay.answer.take().filter(|_| *path == Path::HubAsking) {
             self.destinations.learn(seen.destination, answer == CONNECTED_BY_MPTCP);
         }
         Ok(progress)
@@ -179,10 +179,10 @@ impl Streams {
             }
             State::Open { relay, inspected } if !*inspected && now - stream.since >= time_to_join => {
                 *inspected = true;
-                match (extra_subflows(&relay.multipath.stream), stream.way) {
+                match (extra_subflows(&relay.multipath.stream), stream.path) {
                     (Some(1..), _) => {}
                     (Some(0), _) if !has_other_links => {}
-                    (_, Way::Direct) => {
+                    (_, Path::Direct) => {
                         self.destinations.learn(stream.seen.destination, false);
                         self.single_path = Some(now);
                     }
@@ -215,9 +215,9 @@ impl Streams {
 impl Stream {
     fn established(self) -> Self {
         let State::Opening { client, attempt: Some((leg, _)), .. } = self.state else { return self };
-        let opening = Opening { destination: self.seen.destination, try_mptcp: self.way == Way::HubAsking };
+        let opening = Opening { destination: self.seen.destination, try_mptcp: self.path == Path::HubAsking };
         let relay =
-            Relay::new(client, leg, if self.way == Way::Direct { Peer::Server } else { Peer::Hub(opening.encode()) });
+            Relay::new(client, leg, if self.path == Path::Direct { Peer::Server } else { Peer::Hub(opening.encode()) });
         Self { since: Instant::now(), state: State::Open { relay: relay.into(), inspected: false }, ..self }
     }
 }

@@ -17,19 +17,19 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// How many different ways connections take.
-    pub fn ways(&self) -> u32 {
+    /// How many different paths connections take.
+    pub fn path_count(&self) -> u32 {
         self.sources.len().max(self.proxies.len()).max(1) as u32
     }
 
     /// Opens a workload's `turn`th connection.
     pub async fn connect(&self, turn: u32, target: SocketAddrV4) -> io::Result<TcpStream> {
-        let way = (turn % self.ways()) as usize;
+        let path = (turn % self.path_count()) as usize;
         let socket = socket(self.mptcp)?;
-        if let Some(&source) = self.sources.get(way) {
+        if let Some(&source) = self.sources.get(path) {
             socket.bind(&SocketAddr::from((source, 0)).into())?;
         }
-        let proxy = self.proxies.get(way).copied();
+        let proxy = self.proxies.get(path).copied();
         let mut stream = TcpSocket::from_std_stream(socket.into()).connect(proxy.unwrap_or(target.into())).await?;
         if proxy.is_some() {
             ask_proxy(&mut stream, target).await?;

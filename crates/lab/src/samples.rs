@@ -9,7 +9,7 @@ use crate::procfs::Usage;
 use crate::systems::Running;
 
 #[derive(Default)]
-pub struct Watch {
+pub struct Samples {
     /// Each link's totals, down and up.
     pub links: Vec<(Duration, Vec<[Totals; 2]>)>,
     /// The first program of each role.
@@ -18,12 +18,12 @@ pub struct Watch {
     pub out_of_order: Vec<f64>,
 }
 
-impl Watch {
-    pub fn sample_links(&mut self, now: Duration, network: &Network) {
+impl Samples {
+    pub fn take_links(&mut self, now: Duration, network: &Network) {
         self.links.push((now, network.emulator.totals()));
     }
 
-    pub fn sample_programs(&mut self, now: Duration, running: &Running) {
+    pub fn take_programs(&mut self, now: Duration, running: &Running) {
         for same_role in running.programs.chunk_by(|a, b| a.role == b.role) {
             let usage = Usage::of(same_role[0].id());
             self.usage.entry(same_role[0].role).or_default().extend(usage.map(|usage| (now, usage)));
