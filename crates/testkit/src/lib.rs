@@ -27,4 +27,4 @@ pub use status::{has_warning, link, warning_codes};
 pub use traffic::{
     Conversation, ECHO_PORT, Echo, ask, datagram_socket, echo_connections, pattern, pings, tcp_seen_as, udp_seen_as,
 };
-pub use wait::{PATIENCE, wait_for, wait_until};
+pub use wait::{PATIENCE, beside, wait_for, wait_until};

@@ -5,12 +5,14 @@ use std::{fs, thread};
 
 use serde_json::Value;
 use testkit::{
-    LinkPlan, ORIGIN_V4, Process, Site, has_programs, link, tcp_seen_as, wait_for, wait_until, warning_codes,
+    LinkPlan, ORIGIN_V4, Process, Site, beside, has_programs, link, tcp_seen_as, wait_for, wait_until, warning_codes,
 };
 
 use crate::{HAWSER, bytes_during, edit_config, restart, wait_for_reason};
 
 const SHAPED: LinkPlan = LinkPlan::shaped(10);
+/// Between the messages of a light load.
+const PAUSE: Duration = Duration::from_millis(20);
 
 /// A plain `wan0`, and a `wan1` with these settings.
 fn second_link(settings: &str) -> String {
@@ -118,17 +120,21 @@ fn a_backup_link_with_no_idle_budget_is_silent_until_the_others_die() {
 }
 
 #[test]
-fn an_overflow_link_carries_only_what_the_others_cannot() {
+fn an_overflow_link_is_called_in_by_a_download_and_let_go_under_a_light_load() {
     let Some(site) = Site::new(&[SHAPED; 2]) else { return };
     let (_hub, router) = site.bond(HAWSER, &second_link("tier = \"overflow\""));
     let conversation = site.converse();
     wait_for_reason(&router, "wan0", "delivering");
-    wait_until("light traffic to keep off the overflow link", || {
-        bytes_during(&site, 1, || (0..100).for_each(|_| conversation.echo(1000).unwrap())) < 20_000
-    });
-    wait_until("a download to spill over", || {
-        bytes_during(&site, 1, || conversation.echo(3_000_000).unwrap()) > 500_000
-    });
+    let spilled = || site.link_bytes(1).1;
+    let before = spilled();
+    beside(
+        || conversation.echo(1_000_000).unwrap(),
+        || wait_until("a download to spill", || spilled() > before + 500_000),
+    );
+    beside(
+        || conversation.echo(100).map(|()| thread::sleep(PAUSE)).unwrap(),
+        || wait_for_reason(&router, "wan1", "tier"),
+    );
 }
 
 #[test]
@@ -137,17 +143,8 @@ fn a_capped_link_is_held_to_its_cap_and_status_says_so() {
     let (_hub, router) = site.bond(HAWSER, "[[link]]\ninterface = \"wan0\"\ncap_down = \"2 Mbit/s\"");
     let conversation = site.converse();
     let (start, (_, before)) = (Instant::now(), site.link_bytes(0));
-    wait_until("status to name the cap", || {
-        thread::scope(|scope| {
-            let transfer = scope.spawn(|| conversation.echo(1_000_000).unwrap());
-            let mut named = false;
-            while !transfer.is_finished() {
-                named |= router.status()["limit"]["code"] == "cap";
-                thread::sleep(Duration::from_millis(300));
-            }
-            named
-        })
-    });
+    let load = || conversation.echo(500_000).unwrap();
+    beside(load, || router.wait_for_status("the cap to be named", |status| status["limit"]["code"] == "cap"));
     // A slow machine only makes this rate lower.
     let bits_a_second = (site.link_bytes(0).1 - before) as f64 * 8.0 / start.elapsed().as_secs_f64();
     assert!(bits_a_second < 2.2e6, "{bits_a_second}");

@@ -1,6 +1,6 @@
 //! Links that come, go, and are turned off.
 
-use testkit::{Conversation, LinkPlan, Site, link, wait_until};
+use testkit::{Conversation, LinkPlan, Site, beside, link, wait_until};
 
 use crate::{HAWSER, assert_says, bytes_during, restart, wait_for_reason};
 
@@ -8,8 +8,9 @@ const SHAPED: LinkPlan = LinkPlan::shaped(20);
 
 #[track_caller]
 fn wait_until_carried_by(site: &Site, link: usize, conversation: &Conversation) {
-    let carried = || bytes_during(site, link, || conversation.echo(500_000).unwrap());
-    wait_until("the link to carry a share of the old connection", || carried() > 200_000);
+    let (_, before) = site.link_bytes(link);
+    let has_carried = || site.link_bytes(link).1 > before + 500_000;
+    beside(|| conversation.echo(500_000).unwrap(), || wait_until("the link to carry the old connection", has_carried));
 }
 
 #[test]

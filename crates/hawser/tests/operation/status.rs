@@ -1,6 +1,6 @@
 //! What `status` says of a working bond, from both ends, and of one in trouble.
 
-use testkit::{LAN_V4, LinkPlan, ORIGIN_V4, Site, link, wait_for, warning_codes};
+use testkit::{LAN_V4, LinkPlan, ORIGIN_V4, Site, beside, link, warning_codes};
 
 use crate::{HAWSER, assert_says, wait_for_reason};
 
@@ -9,13 +9,11 @@ fn status_shows_rates_flows_devices_and_the_hubs_routers() {
     let Some(site) = Site::new(&[LinkPlan::shaped(5); 2]) else { return };
     let (hub, router) = site.bond(HAWSER, "");
     let conversation = site.converse();
-    let status = wait_for("the links to be named as the limit", || {
-        std::thread::scope(|scope| {
-            scope.spawn(|| conversation.echo(2_500_000).unwrap());
-            std::thread::sleep(std::time::Duration::from_millis(1500));
-            Some(router.status()).filter(|status| status["limit"]["code"] == "links").ok_or_else(|| router.status())
-        })
-    });
+    let is_full = |status: &serde_json::Value| {
+        let has_a_mean = |name| link(status, name)["down"]["mean_bps"].as_u64() > Some(0);
+        status["limit"]["code"] == "links" && has_a_mean("wan0") && has_a_mean("wan1")
+    };
+    let status = beside(|| conversation.echo(500_000).unwrap(), || router.wait_for_status("full links", is_full));
     assert_eq!(
         (&status["version"], &status["state"], &status["name"]),
         (&1.into(), &"connected".into(), &"boat".into())
@@ -25,7 +23,7 @@ fn status_shows_rates_flows_devices_and_the_hubs_routers() {
     for name in ["wan0", "wan1"] {
         let link = link(&status, name);
         assert_eq!((&link["carrier"], &link["interface"]), (&"udp".into(), &name.into()));
-        assert!(link["rtt_ms"].as_f64().unwrap() > 0.0 && link["down"]["mean_bps"].as_u64().unwrap() > 0, "{link}");
+        assert!(link["rtt_ms"].as_f64().unwrap() > 0.0, "{link}");
     }
     assert_says(
         &router.run(&["status"]),

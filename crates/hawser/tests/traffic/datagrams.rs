@@ -31,11 +31,13 @@ fn a_burst_of_datagrams_arrives_as_it_was_sent() {
     let (client, server) = (udp_socket(&site.lan, 0), udp_socket(&site.origin, 5000));
     for (origin, length) in [(ORIGIN_V4, 1200), (ORIGIN_V6, 1200), (ORIGIN_V4, 2000)] {
         let outside = pass(&client, (origin, 5000), &server, b"hello");
-        let burst: Vec<_> = (0..20).map(|number| vec![number; length]).collect();
-        wait_until("a whole burst", || {
-            burst.iter().all(|datagram| server.send_to(datagram, outside).is_ok())
-                && std::iter::from_fn(|| receive(&client).ok()).map(|(bytes, _)| bytes).collect::<Vec<_>>() == burst
-        });
+        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        for number in 0..20 {
+            server.send_to(&vec![number; length], outside).unwrap();
+        }
+        for number in 0..20 {
+            assert_eq!(receive(&client).unwrap().0, vec![number; length]);
+        }
     }
 }
 
@@ -94,13 +96,12 @@ fn ping_is_answered_by_the_destination_itself() {
     site.origin
         .nft(&format!("table inet t {{\nchain c {{ type filter hook input priority 0; {only_by_hub}; }}\n}}"))
         .unwrap();
+    wait_for("IPv6", || tcp_seen_as(&site.lan, ORIGIN_V6));
     for (client, origin) in
         [&site.lan, &site.router].into_iter().flat_map(|from| [(from, ORIGIN_V4), (from, ORIGIN_V6)])
     {
         for size in [56, 5000] {
-            wait_for(&format!("a ping of {size} bytes to {origin}"), || {
-                client.sh(&format!("ping -nc1 -W2 -s{size} {origin}"))
-            });
+            client.sh(&format!("ping -nc1 -W{} -s{size} {origin}", PATIENCE.as_secs())).unwrap();
         }
     }
     site.origin.sysctl("net.ipv4.icmp_echo_ignore_all", "1").unwrap();

@@ -13,7 +13,6 @@ mod totals;
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
@@ -38,26 +37,6 @@ fn bond_with(site: &Site, hub_extra: &str, router_extra: &str) -> (Daemon, Daemo
 fn wait_for_link(router: &Daemon, name: &str, state: &str, carrier: &str) -> Value {
     router.wait_for_status(&format!("{name} to be {state} on {carrier}"), |status| {
         link(status, name)["state"] == state && link(status, name)["carrier"] == carrier
-    })
-}
-
-/// Runs `work` while `load` is repeated on another thread.
-fn beside<T>(mut load: impl FnMut() + Send, work: impl FnOnce() -> T) -> T {
-    struct Stop<'a>(&'a AtomicBool);
-    impl Drop for Stop<'_> {
-        fn drop(&mut self) {
-            self.0.store(true, Ordering::Relaxed);
-        }
-    }
-    let stopped = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let _stop = Stop(&stopped);
-        scope.spawn(|| {
-            while !stopped.load(Ordering::Relaxed) {
-                load();
-            }
-        });
-        work()
     })
 }
 

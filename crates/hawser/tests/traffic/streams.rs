@@ -31,12 +31,14 @@ fn one_iperf3_connection_uses_both_links_each_way() {
     let plan = LinkPlan::shaped(20);
     let Some(site) = Site::new(&[plan; 2]).filter(|_| has_programs(&["iperf3"])) else { return };
     let (_hub, router) = site.bond(HAWSER, "");
-    let _server = Process::spawn(site.origin.command("iperf3").args(["-s", "--logfile", "/dev/null"])).unwrap();
     for name in ["wan0", "wan1"] {
         wait_for_link(&router, name, "healthy", "udp");
     }
-    for direction in ["", "--reverse"] {
-        wait_for("iperf3", || site.lan.sh(&format!("iperf3 -c {ORIGIN_V4} -t 2 {direction}")));
+    for (port, direction) in [("5201", ""), ("5202", "--reverse")] {
+        let mut server = site.origin.command("iperf3");
+        let _server = Process::spawn(server.args(["-s", "-p", port, "--logfile", "/dev/null"])).unwrap();
+        wait_for("iperf3 to listen", || site.origin.sh(&format!("ss -Hltn sport = {port} | grep .")));
+        site.lan.sh(&format!("iperf3 -c {ORIGIN_V4} -p {port} -n 15M {direction}")).unwrap();
     }
     for link in 0..2 {
         let (sent, received) = site.link_bytes(link);
