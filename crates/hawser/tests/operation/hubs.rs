@@ -149,6 +149,24 @@ fn a_hubs_name_is_resolved_over_the_links_remembered_and_followed() {
 }
 
 #[test]
+fn a_hubs_name_is_asked_for_again_over_tcp_when_the_answer_is_truncated() {
+    let Some(site) = Site::with_links(1).filter(|_| testkit::has_programs(&["dnsmasq"])) else { return };
+    // A chain of long aliases fills the 512 bytes of an answer over UDP before the address comes.
+    let mut dnsmasq = site.net.command("dnsmasq");
+    dnsmasq.args(["-kRh", "-C/dev/null", "--pid-file", "-uroot", &format!("--host-record=hub.test,{HUB_V4}")]);
+    let aliases: Vec<_> = (0..4).map(|number| format!("{0}.{0}.{0}.test", number.to_string().repeat(60))).collect();
+    dnsmasq.arg(format!("--cname=long.test,{}", aliases[0]));
+    let targets = aliases[1..].iter().map(String::as_str).chain(["hub.test"]);
+    dnsmasq.args(aliases.iter().zip(targets).map(|(alias, target)| format!("--cname={alias},{target}")));
+    let _server = testkit::Process::spawn(&mut dnsmasq).unwrap();
+    let (mut hub, mut router) = site.configure(HAWSER, &[], &format!("[dns]\nservers = \"{NAME_SERVER}\""));
+    edit_config(&router, &HUB_V4.to_string(), "long.test");
+    hub.up();
+    router.up();
+    site.wait_for_bond();
+}
+
+#[test]
 fn a_captive_portals_answer_is_neither_saved_nor_used_on_other_links() {
     for engine in ENGINES {
         let Some(site) = Site::with_links(2) else { return };

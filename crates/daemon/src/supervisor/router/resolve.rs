@@ -1,12 +1,15 @@
 //! Looks a hub's name up over the links themselves. The system's resolver would ask through the bond, which waits
 //! for the answer.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use nix::sys::socket::{MsgFlags, recv};
 use simple_dns::rdata::RData;
-use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE};
+use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE, header_buffer};
 
 use super::way::{self, Way};
 
@@ -111,9 +114,9 @@ fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
     let socket = way.udp(server)?;
     let name = Name::new(host).map_err(io::Error::other)?;
     let first_id: u16 = rand::random();
-    let mut waiting = vec![first_id, first_id ^ 1];
-    for (&id, kind) in waiting.iter().zip([TYPE::A, TYPE::AAAA]) {
-        socket.send(&query(id, &name, kind)?)?;
+    let mut waiting = HashMap::new();
+    for (id, kind) in [(first_id, TYPE::A), (first_id ^ 1, TYPE::AAAA)] {
+        socket.send(waiting.entry(id).or_insert(query(id, &name, kind)?))?;
     }
     let mut deadline = Instant::now() + way.patience();
     let (mut addresses, mut buffer) = (Vec::new(), [0; 1500]);
@@ -124,8 +127,14 @@ fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
             Ok(None) => return Err(io::Error::other("no answer")),
             Err(error) => return Err(error),
         };
-        if let Some((id, found)) = read_answer(&buffer[..length], host).filter(|(id, _)| waiting.contains(id)) {
-            waiting.retain(|&other| other != id);
+        let mut message = buffer[..length].to_vec();
+        let Some(id) = header_buffer::id(&message).ok().filter(|id| waiting.contains_key(id)) else { continue };
+        if header_buffer::has_flags(&message, PacketFlag::TRUNCATION).unwrap_or(false) {
+            // Where TCP is blocked, the part that came may still hold an address.
+            message = ask_over_tcp(way, server, &waiting[&id]).unwrap_or(message);
+        }
+        if let Some(found) = read_answer(&message, host) {
+            waiting.remove(&id);
             addresses.extend(found);
         }
         // Some modems never answer a question about IPv6.
@@ -136,8 +145,23 @@ fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
     if addresses.is_empty() { Err(io::Error::other("it has no address for that name")) } else { Ok(addresses) }
 }
 
-/// The id and the addresses of an answer about `host`.
-fn read_answer(message: &[u8], host: &str) -> Option<(u16, Vec<IpAddr>)> {
+/// Over TCP each message follows its length in two bytes (RFC 1035, 4.2.2).
+fn ask_over_tcp(way: &Way, server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
+    let socket = way.tcp(server)?;
+    socket.send(&[&(query.len() as u16).to_be_bytes(), query].concat())?;
+    socket.set_read_timeout(Some(way.patience()))?;
+    // One call waits for all of its bytes, so a server that trickles them cannot prolong the timeout.
+    let read = |length| {
+        let mut bytes = vec![0; length];
+        let is_whole = recv(socket.as_raw_fd(), &mut bytes, MsgFlags::MSG_WAITALL)? == length;
+        is_whole.then_some(bytes).ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))
+    };
+    let length = read(2)?;
+    read(u16::from_be_bytes([length[0], length[1]]).into())
+}
+
+/// The addresses in an answer about `host`.
+fn read_answer(message: &[u8], host: &str) -> Option<Vec<IpAddr>> {
     let packet = Packet::parse(message).ok().filter(|packet| packet.has_flags(PacketFlag::RESPONSE))?;
     packet.questions.first().filter(|question| question.qname.to_string().eq_ignore_ascii_case(host))?;
     let records = packet.answers.iter().filter(|_| packet.rcode() == RCODE::NoError);
@@ -146,7 +170,7 @@ fn read_answer(message: &[u8], host: &str) -> Option<(u16, Vec<IpAddr>)> {
         RData::AAAA(record) => Some(IpAddr::V6(record.address.into())),
         _ => None,
     });
-    Some((packet.id(), addresses.filter(|address| !address.is_unspecified()).collect()))
+    Some(addresses.filter(|address| !address.is_unspecified()).collect())
 }
 
 #[cfg(test)]
@@ -160,7 +184,7 @@ mod tests {
 
     #[test]
     fn an_answer_counts_only_for_the_name_asked() {
-        assert_eq!(read_answer(ANSWER, "hub.test"), Some((0x1234, vec![[198, 51, 100, 2].into()])));
+        assert_eq!(read_answer(ANSWER, "hub.test"), Some(vec![[198, 51, 100, 2].into()]));
         assert_eq!(read_answer(ANSWER, "other.test"), None);
     }
 
@@ -173,7 +197,7 @@ mod tests {
                 let place = random.random_range(0..message.len());
                 message[place] = random.random();
             }
-            assert!(read_answer(&message, "hub.test").is_none_or(|(_, addresses)| addresses.len() <= 1));
+            assert!(read_answer(&message, "hub.test").is_none_or(|addresses| addresses.len() <= 1));
         }
     }
 

@@ -46,9 +46,14 @@ impl Way {
         Ok(socket.into())
     }
 
+    pub fn tcp(&self, to: SocketAddr) -> io::Result<Socket> {
+        let socket = self.socket(to, Type::STREAM, None)?;
+        socket.connect_timeout(&to.into(), self.patience()).map(|()| socket)
+    }
+
     /// Opens a TCP connection and closes it again.
     pub fn knock(&self, to: SocketAddr) -> io::Result<()> {
-        self.socket(to, Type::STREAM, None)?.connect_timeout(&to.into(), self.patience())
+        self.tcp(to).map(drop)
     }
 
     /// Whether any ICMP comes back from an address that is pinged.
