@@ -5,10 +5,23 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::sender::Payload;
+use crate::Time;
 
 const MAX_MAPPINGS: usize = 32;
 const MAX_WAITING: usize = 128;
+
+/// A segment's payload.
+#[derive(Clone, Copy)]
+pub struct Payload {
+    pub time: Time,
+    pub sequence: u32,
+    /// `sequence` unwrapped, and counted from the subflow's first.
+    pub position: i64,
+    pub length: u32,
+    /// How much of it the capture had not yet seen on this subflow.
+    pub new_bytes: u64,
+    pub retransmitted: bool,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Placement {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::Traffic;
-use super::mapping::Mappings;
+use super::mapping::{Mappings, Payload};
 use super::ranges::{Ranges, unwrap};
 use super::round_trip::RoundTrip;
 use super::segment::Segment;
@@ -15,19 +15,6 @@ use crate::time::Span;
 const MAX_UNACKNOWLEDGED: usize = 65_536;
 /// A gap filled sooner than this was not filled by a retransmission, unless timestamps say so.
 const REORDERING_SECONDS: f64 = 0.003;
-
-/// A segment's payload.
-#[derive(Clone, Copy)]
-pub struct Payload {
-    pub time: Time,
-    pub sequence: u32,
-    /// `sequence` unwrapped, and counted from the subflow's first.
-    pub position: i64,
-    pub length: u32,
-    /// How much of it the capture had not yet seen on this subflow.
-    pub new_bytes: u64,
-    pub retransmitted: bool,
-}
 
 struct Unacknowledged {
     end: i64,

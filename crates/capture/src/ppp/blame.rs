@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::reassembly::Fragment;
 use super::uptime::Period;
 use crate::Time;
 use crate::summary::quantile;
@@ -25,6 +24,17 @@ pub enum Evidence {
     DamagedFrame,
     /// The link skipped more numbers than it usually does.
     SequenceGap,
+}
+
+#[derive(Clone, Copy)]
+pub struct Fragment {
+    pub time: Time,
+    pub link: usize,
+    /// The sequence number: as sent at first, and then unwrapped.
+    pub number: i64,
+    pub begins: bool,
+    pub ends: bool,
+    pub bytes: u64,
 }
 
 /// What is known of one link, besides its fragments.

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::blame::{KnownLosses, Member};
+use super::blame::{Fragment, KnownLosses, Member};
 use super::frame::Way;
 use super::log::{Entry, Log};
 use super::pairing::Pairing;
-use super::reassembly::{Fragment, LinkFigures, Outcome, Reassembly};
+use super::reassembly::{LinkFigures, Outcome, Reassembly};
 use super::sequence::{Header, SequenceFormat};
 use crate::text::{self, Table, counted, joined, or_dash};
 use crate::{Error, Input, Report, Result};

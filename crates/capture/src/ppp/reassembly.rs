@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::blame::{Evidence, Judge, KnownLosses, Member};
+use super::blame::{Evidence, Fragment, Judge, KnownLosses, Member};
 use super::frame::Way;
 use super::sequence::SequenceFormat;
 use crate::{Summary, Time};
@@ -12,17 +12,6 @@ const MAX_JUDGED_GAP: i64 = 2048;
 const MAX_LOSSES_LISTED: usize = 100_000;
 /// A new bundle starts at 0, and may lose this many fragments before one arrives.
 const NEAR: i64 = 64;
-
-#[derive(Clone, Copy)]
-pub struct Fragment {
-    pub time: Time,
-    pub link: usize,
-    /// The sequence number: as sent at first, and then unwrapped.
-    pub number: i64,
-    pub begins: bool,
-    pub ends: bool,
-    pub bytes: u64,
-}
 
 #[derive(Debug, Serialize)]
 pub struct Reassembly {

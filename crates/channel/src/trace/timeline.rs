@@ -69,7 +69,7 @@ fn values(table: &Table, quantity: Quantity, options: &Options) -> Result<Vec<Op
     let column = match &options.column {
         Some(name) => Some(table.column(name)?),
         None if table.names().len() == 1 => Some(0),
-        None => quantity.find(table, "column")?,
+        None => quantity.find(table.names(), "column")?,
     };
     let Some(column) = column else { refuse!("set column to one of {}", table.names().join(", ")) };
     scaled(table, column, quantity, ("unit", &options.unit), options)
@@ -96,7 +96,7 @@ fn place(table: &Table, values: &[Option<f64>], options: &Options) -> Result<(Ve
     let time_column = match &options.time_column {
         Some(name) => Some(table.column(name)?),
         None if options.step.is_some() => None,
-        None => Quantity::Time.find(table, "time_column")?,
+        None => Quantity::Time.find(table.names(), "time_column")?,
     };
     if let Some(column) = time_column {
         let times = clock::read(table, column, options)?;
@@ -120,7 +120,7 @@ fn lengths(table: &Table, options: &Options) -> Result<Vec<Option<f64>>, Error> 
     if let Some(step) = options.step {
         return Ok(table.cells(0).map(|_| Some(step.as_secs_f64())).collect());
     }
-    let Some(column) = Quantity::Length.find(table, "time_column")? else {
+    let Some(column) = Quantity::Length.find(table.names(), "time_column")? else {
         refuse!("set time_column to one of {}, or step to the time that each row lasts", table.names().join(", "));
     };
     scaled(table, column, Quantity::Length, ("time_unit", &options.time_unit), options)

@@ -1,6 +1,6 @@
 //! Recognises columns and their units by name.
 
-use super::{Error, Table, refuse};
+use super::{Error, refuse};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Quantity {
@@ -13,8 +13,7 @@ pub(super) enum Quantity {
 
 impl Quantity {
     /// The one column that holds this quantity, if any does. `option` is how the user can name it.
-    pub fn find(self, table: &Table, option: &str) -> Result<Option<usize>, Error> {
-        let names = table.names();
+    pub fn find(self, names: &[String], option: &str) -> Result<Option<usize>, Error> {
         let found: Vec<_> = (0..names.len()).filter(|&column| Self::of(&names[column]) == Some(self)).collect();
         if found.len() > 1 {
             let names: Vec<_> = found.iter().map(|&column| names[column].as_str()).collect();

@@ -5,12 +5,11 @@ mod report;
 use std::ops::Range;
 
 use super::key::Key;
-use super::mapping::Placement;
+use super::mapping::{Payload, Placement};
 use super::options::{Capable, Join, Options};
 use super::ranges::length;
 use super::sample::{DataKind, Mark, Sample};
 use super::segment::Segment;
-use super::sender::Payload;
 use super::stream::Stream;
 use super::subflow::LiveSubflow;
 use super::{Event, Fallback, Side, Sides, Signal, SubflowKind};
