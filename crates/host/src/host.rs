@@ -6,7 +6,7 @@ use crate::installer::Installer;
 use crate::netlink::Netlink;
 use crate::snapshot::Snapshot;
 use crate::watch::{Subscription, Watcher};
-use crate::{Desired, Error, Link, Result, Scope, find_links, nft, tun};
+use crate::{Desired, Link, Result, Scope, check_privilege, find_links, nft, tun};
 
 /// Keeps the machine in a desired state. Use it from threads in the network namespace that it was started in.
 ///
@@ -34,17 +34,7 @@ pub fn preflight(desired: &Desired) -> Result<()> {
     }
     check_privilege()?;
     nft::check_features()?;
-    tun::open_control().map(drop)
-}
-
-/// Fails unless this process may configure its network namespace.
-pub fn check_privilege() -> Result<()> {
-    // The kernel checks privilege before it looks at a request, and this one names no interface.
-    let request = [0; size_of::<libc::ifinfomsg>()];
-    match Netlink::open_route()?.request(libc::RTM_SETLINK, 0, &request) {
-        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err(Error::Privilege),
-        _ => Ok(()),
-    }
+    tun::check_support()
 }
 
 impl Host {

@@ -21,6 +21,8 @@ const MOST_UPLINKS: usize = 2 * MAX_LINKS;
 
 pub(crate) struct Installer {
     ledger: Ledger,
+    device: tappers::linux::Tun,
+    /// The device's descriptor for the data path.
     pub tun: Arc<OwnedFd>,
     /// A link's slot is its place here. It keeps it while absent, so that its flows' marks stay true.
     slots: Vec<String>,
@@ -39,10 +41,11 @@ impl Installer {
         let inherited = !ledger.changes().is_empty();
         // The device is not yet persistent, so it needs no record yet. Only one process can hold it, which makes it the
         // namespace's lock.
-        let tun = Arc::new(tun::create(tun::NAME)?);
+        let (device, tun) = tun::open(tun::NAME).map(|(device, descriptor)| (device, Arc::new(descriptor)))?;
         router_changes().into_iter().for_each(|change| ledger.record(change));
         let table = nft::Table::new(firewall::TABLE);
-        Ok(Self { ledger, tun, slots: Vec::new(), uplinks: BTreeSet::new(), inherited, table, classified_by: None })
+        let (slots, uplinks) = Default::default();
+        Ok(Self { ledger, device, tun, slots, uplinks, inherited, table, classified_by: None })
     }
 
     /// Makes the TUN device again if another program has deleted it, and says whether it did.
@@ -50,7 +53,8 @@ impl Installer {
         let is_gone = snapshot.named(tun::NAME).is_none();
         if is_gone {
             tracing::warn!("another program deleted the interface {}; restoring it", tun::NAME);
-            self.tun = Arc::new(tun::create(tun::NAME)?);
+            let (device, descriptor) = tun::open(tun::NAME)?;
+            (self.device, self.tun) = (device, Arc::new(descriptor));
         }
         Ok(is_gone)
     }
@@ -111,7 +115,7 @@ impl Installer {
         let device = site.snapshot.named(tun::NAME).ok_or_else(|| std::io::Error::other("it was deleted"));
         let device = device.cannot(format!("use the interface {}", tun::NAME))?;
         // The routes into the device are part of the block, and must outlive this process with it.
-        tun::set_persistent(&self.tun, site.intercept.fail_closed).cannot(format!("keep {}", tun::NAME))?;
+        self.device.set_persistent(site.intercept.fail_closed).cannot(format!("keep {}", tun::NAME))?;
         self.ledger.set_sysctl(&sysctl::ipv4(tun::NAME, "ignore_routes_with_linkdown"), "0")?;
         // What is written to the device comes from any address, this machine's own among them.
         for setting in ["src_valid_mark", "accept_local", "forwarding"] {

@@ -13,7 +13,7 @@ use crate::error::tolerate;
 use crate::netlink::Netlink;
 use crate::path_manager::{Limits, PathManager};
 use crate::routing::{Owner, Routing};
-use crate::snapshot::Snapshot;
+use crate::snapshot::{Snapshot, is_ours};
 use crate::{Context, Error, Result, firewall, nft, sysctl, tun};
 
 const VERSION: u32 = 1;
@@ -120,7 +120,7 @@ fn is_in_use() -> Result<bool> {
     let deadline = Instant::now() + DEVICE_PATIENCE;
     loop {
         let snapshot = Snapshot::take(&mut Netlink::open_route()?)?;
-        let in_use = snapshot.interfaces.iter().any(|interface| tun::is_ours(&interface.name) && interface.carrier);
+        let in_use = snapshot.interfaces.iter().any(|interface| is_ours(&interface.name) && interface.carrier);
         if !in_use || Instant::now() >= deadline {
             return Ok(in_use);
         }

@@ -7,10 +7,10 @@ use ipnet::IpNet;
 use socket2::Socket;
 use wildmatch::WildMatch;
 
+use crate::Result;
 use crate::netlink::Netlink;
 use crate::routing::{Family, Kind, Route};
-use crate::snapshot::{Interface, Snapshot};
-use crate::{Result, tun};
+use crate::snapshot::{Interface, Snapshot, is_ours};
 
 /// Matching interfaces beyond this many are left unused.
 pub const MAX_LINKS: usize = 64;
@@ -59,7 +59,7 @@ impl Link {
 
     /// The routes of a table that leads out of this link or nowhere, except to the machine's `inner` subnets.
     pub fn routes(&self, snapshot: &Snapshot, family: Family, table: u32, inner: &[IpNet]) -> Vec<Route> {
-        let exceptions = inner.iter().filter(crate::steering::is_exception);
+        let exceptions = inner.iter().filter(is_exception);
         Route::with_exceptions(self.outward_routes(snapshot, family, table), exceptions)
     }
 
@@ -83,6 +83,11 @@ impl Link {
     }
 }
 
+/// A VPN that claims the whole internet in two halves must not capture the links themselves.
+pub(crate) fn is_exception(inner: &&IpNet) -> bool {
+    inner.prefix_len() > 1
+}
+
 /// Whether an interface name fits a pattern in which `*` and `?` are wildcards.
 pub fn glob_matches(pattern: &str, name: &str) -> bool {
     WildMatch::new(pattern).matches(name)
@@ -96,7 +101,7 @@ pub fn list_links(patterns: &[String]) -> Result<Vec<Link>> {
 
 /// The interfaces that match a pattern or, with no patterns, those that have a default route.
 pub fn find_links(snapshot: &Snapshot, patterns: &[String]) -> Vec<Link> {
-    let candidates = snapshot.interfaces.iter().filter(|interface| !tun::is_ours(&interface.name));
+    let candidates = snapshot.interfaces.iter().filter(|interface| !is_ours(&interface.name));
     let links = candidates.filter_map(|interface| {
         // Loopback counts only when it is asked for by name.
         let fits = |pattern: &String| {

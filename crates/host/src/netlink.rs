@@ -10,7 +10,7 @@ use netlink_packet_core::{
 pub use netlink_packet_core::{NLM_F_CREATE as CREATE, NLM_F_REPLACE as REPLACE};
 use netlink_sys::{Socket, SocketAddr};
 
-use crate::Context;
+use crate::{Context, Error};
 
 /// How often a dump is begun again because the table changed while it was read.
 const DUMP_ATTEMPTS: usize = 5;
@@ -187,5 +187,15 @@ impl<'a> Attributes<'a> {
 
     pub fn text(self, kind: u16) -> Option<&'a str> {
         std::ffi::CStr::from_bytes_until_nul(self.bytes(kind)?).ok()?.to_str().ok()
+    }
+}
+
+/// Fails unless this process may configure its network namespace.
+pub fn check_privilege() -> crate::Result<()> {
+    // The kernel checks privilege before it looks at a request, and this one names no interface.
+    let request = [0; size_of::<libc::ifinfomsg>()];
+    match Netlink::open_route()?.request(libc::RTM_SETLINK, 0, &request) {
+        Err(error) if error.raw_os_error() == Some(libc::EPERM) => Err(Error::Privilege),
+        _ => Ok(()),
     }
 }

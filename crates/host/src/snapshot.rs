@@ -10,7 +10,7 @@ use netlink_packet_route::link::{LinkFlags, LinkHeader, LinkMessage};
 
 use crate::netlink::{Attributes, Netlink, emit};
 use crate::routing::Route;
-use crate::{Context, Result, tun};
+use crate::{Context, Result};
 
 const LINK_HEADER: usize = size_of::<libc::ifinfomsg>();
 /// The prefix length of fc00::/7. No private range is wider.
@@ -88,7 +88,7 @@ impl Snapshot {
 
     /// All but loopback and Hawser's own.
     pub fn foreign_interfaces(&self) -> impl Iterator<Item = &Interface> {
-        self.interfaces.iter().filter(|interface| !interface.loopback && !tun::is_ours(&interface.name))
+        self.interfaces.iter().filter(|interface| !interface.loopback && !is_ours(&interface.name))
     }
 
     /// What is reached other than by the interfaces with these indices: LANs, containers, VPNs.
@@ -170,4 +170,9 @@ fn parse_address(message: &AddressMessage) -> Option<Address> {
         }
     }
     Some(Address { local: local.or(peer)?, subnet: IpNet::new(peer.or(local)?, header.prefix_len).ok()?.trunc() })
+}
+
+/// Every interface that Hawser makes is named so, and is never taken for a link.
+pub(crate) fn is_ours(name: &str) -> bool {
+    name.starts_with("hawser")
 }

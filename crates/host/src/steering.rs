@@ -7,6 +7,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::link::is_exception;
 use crate::routing::{Family, Kind, Policy, Route, Routing, Target};
 use crate::site::Site;
 use crate::{mark, tun};
@@ -71,11 +72,6 @@ pub(crate) fn routing(site: &Site, tun_index: u32) -> Routing {
         routing.policies.extend(late_policies(family));
     }
     routing
-}
-
-/// A VPN that claims the whole internet in two halves must not capture the links themselves.
-pub(crate) fn is_exception(inner: &&IpNet) -> bool {
-    inner.prefix_len() > 1
 }
 
 fn early_policy(family: Family, table: u32) -> Policy {

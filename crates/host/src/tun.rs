@@ -1,14 +1,13 @@
 //! TUN devices, and the one that receives every diverted packet that is neither TCP nor UDP.
 
 use std::fs::OpenOptions;
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::fd::{AsFd, OwnedFd};
 
 use ipnet::IpNet;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use netlink_packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
+use tappers::linux::Tun;
 
 use crate::error::tolerate;
 use crate::netlink::{CREATE, Netlink, REPLACE};
@@ -30,51 +29,34 @@ pub(crate) fn address(family: Family) -> IpAddr {
     }
 }
 
-/// Every interface that Hawser makes is named so, and is never taken for a link.
-pub(crate) fn is_ours(name: &str) -> bool {
-    name.starts_with("hawser")
-}
-
-pub(crate) fn open_control() -> Result<OwnedFd> {
-    let opened = OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
-    match opened {
+pub(crate) fn check_support() -> Result<()> {
+    match OpenOptions::new().read(true).write(true).open("/dev/net/tun") {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENODEV)) => Err(Error::KernelLacks {
             feature: "the TUN device /dev/net/tun",
             remedy: "run `modprobe tun`, or pass the device to the container",
         }),
-        other => other.map(OwnedFd::from).cannot("open /dev/net/tun"),
+        other => other.map(drop).cannot("open /dev/net/tun"),
     }
 }
 
 /// Makes a non-blocking device that carries bare IP packets and lasts as long as the descriptor, or takes
 /// over a persistent one that nobody holds.
 pub fn create(name: &str) -> Result<OwnedFd> {
-    let device = open_control()?;
-    // SAFETY: ifreq is plain data, for which all zeroes is a valid value.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (slot, byte) in request.ifr_name.iter_mut().zip(name.bytes().take(libc::IFNAMSIZ - 1)) {
-        *slot = byte as libc::c_char;
-    }
-    request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI) as libc::c_short;
-    // SAFETY: TUNSETIFF reads and writes one ifreq, which outlives the call.
-    if unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) } == 0 {
-        return Ok(device);
-    }
-    let cause = io::Error::last_os_error();
-    Err(match cause.raw_os_error() {
+    Ok(open(name)?.1)
+}
+
+/// As [`create`], and also returns a handle for the device's settings.
+pub(crate) fn open(name: &str) -> Result<(Tun, OwnedFd)> {
+    check_support()?;
+    let opened = tappers::Interface::new(name).and_then(Tun::new_named).and_then(|device| {
+        device.set_nonblocking(true)?;
+        device.as_fd().try_clone_to_owned().map(|descriptor| (device, descriptor))
+    });
+    opened.map_err(|cause| match cause.raw_os_error() {
         Some(libc::EBUSY | libc::EINVAL) => Error::InterfaceTaken(name.into()),
         Some(libc::EPERM) => Error::Privilege,
         _ => Error::System { action: format!("create {name}"), cause },
     })
-}
-
-/// Makes a device outlast its descriptor, and so keep its routes, or stop doing so.
-pub(crate) fn set_persistent(device: &OwnedFd, persistent: bool) -> io::Result<()> {
-    // SAFETY: TUNSETPERSIST takes a number, and no pointer.
-    match unsafe { libc::ioctl(device.as_raw_fd(), libc::TUNSETPERSIST, libc::c_ulong::from(persistent)) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 /// Brings an interface up with this MTU and these addresses, changing only what differs.
