@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use ipnet::IpNet;
-use model::{Endpoint, EngineKind, Name, PublicKey, SecretKey};
+use model::config::HubConfig;
+use model::engine::RouterGrant;
+use model::{Endpoint, Name, PublicKey, SecretKey};
 
 use super::section::{Error, Schema, Section, Shape};
 use super::value::key_text;
-use super::web::{WEB, WebConfig};
+use super::web::{WEB, read_web};
 use super::{LIMITS, SYSTEM, read_core, read_limits};
 
 const TOP: Shape = Shape { header: "", keys: &["version", "role", "engine", "private_key", "endpoint"] };
@@ -20,90 +21,59 @@ pub(super) const SCHEMA: Schema = &[&TOP, &LISTEN, &DESTINATIONS, &LIMITS, &WEB,
 
 const MOST_ROUTERS: usize = 10_000;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct HubConfig {
-    pub engine: EngineKind,
-    pub private_key: SecretKey,
-    /// Where routers reach this hub, which behind a NAT is not where it listens.
-    pub endpoint: Endpoint,
-    pub listen: SocketAddr,
-    /// Destinations opened to routers, though private; and those closed, though public.
-    pub allow: Vec<IpNet>,
-    pub deny: Vec<IpNet>,
-    /// For each router.
-    pub limits: model::Limits,
-    pub core: Option<usize>,
-    pub web: WebConfig,
-    pub routers: Vec<RouterEntry>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct RouterEntry {
-    pub name: String,
-    pub public_key: PublicKey,
-    /// The hub's ports that this router may forward.
-    pub forwards: Vec<RangeInclusive<u16>>,
-}
-
-impl HubConfig {
-    pub(super) fn read(top: &Section) -> Result<Self, Error> {
-        let endpoint: Endpoint = top.required("endpoint", "the host and port at which routers reach this hub")?;
-        let everywhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), endpoint.port);
-        let listen = top.table(&LISTEN)?.optional("address")?.unwrap_or(everywhere);
-        let destinations = top.table(&DESTINATIONS)?;
-        let mut routers = Vec::new();
-        let sections = top.tables(&ROUTER, MOST_ROUTERS)?;
-        super::mptcp::check_hub(top, &sections)?;
-        for section in sections {
-            routers.push(RouterEntry::read(&section, &routers, listen.port())?);
-        }
-        Ok(Self {
-            engine: top.optional("engine")?.unwrap_or_default(),
-            private_key: SecretKey(top.required("private_key", "`hawser init` writes a config that has one")?),
-            endpoint,
-            listen,
-            allow: destinations.list("allow")?,
-            deny: destinations.list("deny")?,
-            limits: read_limits(top)?,
-            core: read_core(top)?,
-            web: WebConfig::read(top)?,
-            routers,
-        })
+pub(super) fn read_hub(top: &Section) -> Result<HubConfig, Error> {
+    let endpoint: Endpoint = top.required("endpoint", "the host and port at which routers reach this hub")?;
+    let everywhere = SocketAddr::new(Ipv6Addr::UNSPECIFIED.into(), endpoint.port);
+    let listen = top.table(&LISTEN)?.optional("address")?.unwrap_or(everywhere);
+    let destinations = top.table(&DESTINATIONS)?;
+    let mut routers = Vec::new();
+    let sections = top.tables(&ROUTER, MOST_ROUTERS)?;
+    super::mptcp::check_hub(top, &sections)?;
+    for section in sections {
+        routers.push(read_grant(&section, &routers, listen.port())?);
     }
+    Ok(HubConfig {
+        engine: top.optional("engine")?.unwrap_or_default(),
+        private_key: SecretKey(top.required("private_key", "`hawser init` writes a config that has one")?),
+        endpoint,
+        listen,
+        allow: destinations.list("allow")?,
+        deny: destinations.list("deny")?,
+        limits: read_limits(top)?,
+        core: read_core(top)?,
+        web: read_web(top)?,
+        routers,
+    })
 }
 
-impl HubConfig {
-    /// Drops each router whose key is not in `text`, outside its comments. The text need not be valid TOML.
-    pub fn keep_routers_found_in(&mut self, text: &str) {
-        let uncommented = text.lines().filter_map(|line| line.split('#').next());
-        let words = uncommented.flat_map(|line| line.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c)));
-        let words: HashSet<_> = words.collect();
-        self.routers.retain(|router| words.contains(key_text(&router.public_key.0).trim_end_matches('=')));
-    }
+/// Drops each router whose key is not in `text`, outside its comments. The text need not be valid TOML.
+pub fn keep_routers_found_in(hub: &mut HubConfig, text: &str) {
+    let uncommented = text.lines().filter_map(|line| line.split('#').next());
+    let words = uncommented.flat_map(|line| line.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c)));
+    let words: HashSet<_> = words.collect();
+    hub.routers.retain(|router| words.contains(key_text(&router.key.0).trim_end_matches('=')));
 }
 
-impl RouterEntry {
-    fn read(section: &Section, earlier: &[Self], own_port: u16) -> Result<Self, Error> {
-        let Name(name) = section.required("name", "add routers with `hawser invite NAME`")?;
-        let public_key = PublicKey(section.required("public_key", "add routers with `hawser invite NAME`")?);
-        let forwards: Vec<RangeInclusive<u16>> = section.list("forwards")?;
-        if forwards.iter().any(|ports| ports.contains(&own_port)) {
-            return Err(section.error("forwards", format!("includes {own_port}, on which the hub itself listens")));
-        }
-        for other in earlier {
-            if other.name.eq_ignore_ascii_case(&name) {
-                return Err(section.error("name", format!("repeats \"{name}\"; each router needs its own")));
-            }
-            if other.public_key == public_key {
-                return Err(section.error("public_key", format!("is also {}'s; each router needs its own", other.name)));
-            }
-            let overlaps = |ours: &RangeInclusive<u16>| {
-                other.forwards.iter().any(|theirs| ours.start() <= theirs.end() && theirs.start() <= ours.end())
-            };
-            if forwards.iter().any(overlaps) {
-                return Err(section.error("forwards", format!("includes a port already granted to {}", other.name)));
-            }
-        }
-        Ok(Self { name, public_key, forwards })
+fn read_grant(section: &Section, earlier: &[RouterGrant], own_port: u16) -> Result<RouterGrant, Error> {
+    let Name(name) = section.required("name", "add routers with `hawser invite NAME`")?;
+    let public_key = PublicKey(section.required("public_key", "add routers with `hawser invite NAME`")?);
+    let forwards: Vec<RangeInclusive<u16>> = section.list("forwards")?;
+    if forwards.iter().any(|ports| ports.contains(&own_port)) {
+        return Err(section.error("forwards", format!("includes {own_port}, on which the hub itself listens")));
     }
+    for other in earlier {
+        if other.name.eq_ignore_ascii_case(&name) {
+            return Err(section.error("name", format!("repeats \"{name}\"; each router needs its own")));
+        }
+        if other.key == public_key {
+            return Err(section.error("public_key", format!("is also {}'s; each router needs its own", other.name)));
+        }
+        let overlaps = |ours: &RangeInclusive<u16>| {
+            other.ports.iter().any(|theirs| ours.start() <= theirs.end() && theirs.start() <= ours.end())
+        };
+        if forwards.iter().any(overlaps) {
+            return Err(section.error("forwards", format!("includes a port already granted to {}", other.name)));
+        }
+    }
+    Ok(RouterGrant { name, key: public_key, ports: forwards })
 }

@@ -17,16 +17,13 @@ use std::io;
 use std::path::Path;
 
 pub use edit::{EditError, init, invite, revoke};
-pub use hub::{HubConfig, RouterEntry};
-pub use link::{LinkEntry, Quota};
+pub use hub::keep_routers_found_in;
 use model::Role;
+pub use model::config::*;
 use model::units::Size;
-pub use router::{HubEntry, RouterConfig};
-pub use rule::{Bypass, Forward, Match, Rule};
 pub use section::Error;
 use section::{Section, Shape, Source};
 pub use value::nearest;
-pub use web::WebConfig;
 
 /// The version of the format that this program reads and writes.
 pub const VERSION: u32 = 1;
@@ -59,8 +56,8 @@ impl Config {
         // Without its role, a file is still read as what it most looks like, so that the error fits it.
         let likeliest = if top.has("endpoint") { Role::Hub } else { Role::Router };
         match top.optional("role")?.unwrap_or(likeliest) {
-            Role::Router => RouterConfig::read(&top.checked()?).map(Self::Router),
-            Role::Hub => HubConfig::read(&source.top(hub::SCHEMA).checked()?).map(Self::Hub),
+            Role::Router => router::read_router(&top.checked()?).map(Self::Router),
+            Role::Hub => hub::read_hub(&source.top(hub::SCHEMA).checked()?).map(Self::Hub),
         }
     }
 

@@ -3,16 +3,16 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use model::engine::HubTarget;
+use model::config::{HubEntry, LinkEntry, RouterConfig, Rule};
 use model::units::Period;
-use model::{Endpoint, EngineKind, GateKey, Interface, Name, Profile, PublicKey, SecretKey, WithoutHub};
+use model::{EngineKind, GateKey, Interface, Name, Profile, PublicKey, SecretKey};
 
-use super::link::LINK;
+use super::link::{LINK, read_link};
 use super::mptcp::{self, MPTCP};
-use super::rule::{BYPASS, FORWARD, RULE};
+use super::rule::{BYPASS, FORWARD, RULE, read_bypass, read_forwards, read_rule};
 use super::section::{Error, Schema, Section, Shape};
-use super::web::{WEB, WebConfig};
-use super::{Bypass, Forward, LIMITS, LinkEntry, Rule, SYSTEM, read_core, read_limits};
+use super::web::{WEB, read_web};
+use super::{LIMITS, SYSTEM, read_core, read_limits};
 
 const TOP: Shape = Shape { header: "", keys: &["version", "role", "engine", "name", "private_key"] };
 const HUB: Shape = Shape { header: "[[hub]]", keys: &["endpoint", "public_key", "invitation_key"] };
@@ -32,118 +32,70 @@ const MOST_RULES: usize = 1000;
 /// The protocol has this many labels for sets of links.
 const MOST_LINK_SETS: usize = 64;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct RouterConfig {
-    pub engine: EngineKind,
-    /// With the `mptcp` engine: servers that speak MPTCP themselves are reached without the hub.
-    pub mptcp_direct: bool,
-    pub name: Option<String>,
-    pub private_key: SecretKey,
-    /// In order of preference; never empty.
-    pub hubs: Vec<HubEntry>,
-    pub lan: Vec<Interface>,
-    /// Those of the LAN whose devices reach only the internet, and the router's DHCP and DNS.
-    pub isolated: Vec<Interface>,
-    /// Empty for every interface that has a default route.
-    pub links: Vec<LinkEntry>,
-    pub options: model::Options,
-    pub without_hub: WithoutHub,
-    /// How long a hub may be silent before the next is tried and `without_hub` applies.
-    pub failover: Duration,
-    pub rules: Vec<Rule>,
-    pub bypasses: Vec<Bypass>,
-    pub forwards: Vec<Forward>,
-    pub proxy: Option<SocketAddr>,
-    /// Leaves routes and the firewall alone, even as root.
-    pub proxy_only: bool,
-    /// Asked for the hubs' addresses, in place of the system's name servers.
-    pub name_servers: Vec<SocketAddr>,
-    pub limits: model::Limits,
-    pub core: Option<usize>,
-    pub web: WebConfig,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct HubEntry {
-    pub endpoint: Endpoint,
-    pub public_key: PublicKey,
-    pub invitation_key: GateKey,
-}
-
 const FROM_INVITE: &str = "start from what `hawser invite NAME` prints on the hub";
 
-impl RouterConfig {
-    pub(super) fn read(top: &Section) -> Result<Self, Error> {
-        let hubs: Vec<_> = top.tables(&HUB, MOST_HUBS)?.iter().map(HubEntry::read).collect::<Result<_, _>>()?;
-        let private_key = SecretKey(top.required("private_key", FROM_INVITE)?);
-        if hubs.is_empty() {
-            return Err(top.error("[[hub]]", format!("is missing: {FROM_INVITE}")));
-        }
-        let engine = top.optional("engine")?.unwrap_or_default();
-        let mptcp_direct = mptcp::read_router(top, engine)?;
-        let (lan_section, bond, proxy) = (top.table(&LAN)?, top.table(&BOND)?, top.table(&PROXY)?);
-        let lan = lan_section.list("interfaces")?;
-        let links = read_links(top, &lan)?;
-        let unbound = !links.is_empty() && links.iter().all(|link| link.interface.is_none());
-        let proxy_only = proxy.optional("only")?.unwrap_or(unbound);
-        let (link_sections, bypass_sections) = (top.tables(&LINK, MOST_LINKS)?, top.tables(&BYPASS, MOST_RULES)?);
-        if proxy_only {
-            let why = "needs interception, which is off when [proxy] has only = true or no link has an interface";
-            if !lan.is_empty() {
-                return Err(lan_section.error("interfaces", why));
-            }
-            if let Some(section) = bypass_sections.first() {
-                return Err(section.error("[[bypass]]", why));
-            }
-        } else if let Some(section) = link_sections.iter().find(|section| !section.has("interface")) {
-            return Err(
-                section.error("interface", "is missing: only a router with only = true under [proxy] needs none")
-            );
-        }
-        let mut forwards = Vec::new();
-        for section in top.tables(&FORWARD, MOST_RULES)? {
-            Forward::read_into(&section, &mut forwards)?;
-        }
-        // A handshake over a 2.4 kbit/s link takes seconds.
-        let any_slow = links.iter().any(|link| link.profile == Profile::Iridium);
-        let failover = at_least_a_second(&bond, "failover")?;
-        Ok(Self {
-            engine,
-            mptcp_direct,
-            name: top.optional("name")?.map(|Name(name)| name),
-            private_key,
-            hubs,
-            isolated: read_isolated(&lan_section, &lan)?,
-            lan,
-            options: read_options(&bond)?,
-            without_hub: bond.optional("without_hub")?.unwrap_or_default(),
-            failover: failover.unwrap_or(Duration::from_secs(if any_slow { 90 } else { 10 })),
-            rules: read_rules(top, &links)?,
-            bypasses: bypass_sections.iter().map(|section| Bypass::read(section, &links)).collect::<Result<_, _>>()?,
-            forwards,
-            links,
-            proxy: proxy.optional("listen")?,
-            proxy_only,
-            name_servers: top.table(&DNS)?.list("servers")?.into_iter().map(|NameServer(address)| address).collect(),
-            limits: read_limits(top)?,
-            core: read_core(top)?,
-            web: WebConfig::read(top)?,
-        })
+pub(super) fn read_router(top: &Section) -> Result<RouterConfig, Error> {
+    let hubs: Vec<_> = top.tables(&HUB, MOST_HUBS)?.iter().map(read_hub_entry).collect::<Result<_, _>>()?;
+    let private_key = SecretKey(top.required("private_key", FROM_INVITE)?);
+    if hubs.is_empty() {
+        return Err(top.error("[[hub]]", format!("is missing: {FROM_INVITE}")));
     }
+    let engine = top.optional("engine")?.unwrap_or_default();
+    let mptcp_direct = mptcp::read_router(top, engine)?;
+    let (lan_section, bond, proxy) = (top.table(&LAN)?, top.table(&BOND)?, top.table(&PROXY)?);
+    let lan = lan_section.list("interfaces")?;
+    let links = read_links(top, &lan)?;
+    let unbound = !links.is_empty() && links.iter().all(|link| link.interface.is_none());
+    let proxy_only = proxy.optional("only")?.unwrap_or(unbound);
+    let (link_sections, bypass_sections) = (top.tables(&LINK, MOST_LINKS)?, top.tables(&BYPASS, MOST_RULES)?);
+    if proxy_only {
+        let why = "needs interception, which is off when [proxy] has only = true or no link has an interface";
+        if !lan.is_empty() {
+            return Err(lan_section.error("interfaces", why));
+        }
+        if let Some(section) = bypass_sections.first() {
+            return Err(section.error("[[bypass]]", why));
+        }
+    } else if let Some(section) = link_sections.iter().find(|section| !section.has("interface")) {
+        return Err(section.error("interface", "is missing: only a router with only = true under [proxy] needs none"));
+    }
+    let mut forwards = Vec::new();
+    for section in top.tables(&FORWARD, MOST_RULES)? {
+        read_forwards(&section, &mut forwards)?;
+    }
+    // A handshake over a 2.4 kbit/s link takes seconds.
+    let any_slow = links.iter().any(|link| link.profile == Profile::Iridium);
+    let failover = at_least_a_second(&bond, "failover")?;
+    Ok(RouterConfig {
+        engine,
+        mptcp_direct,
+        name: top.optional("name")?.map(|Name(name)| name),
+        private_key,
+        hubs,
+        isolated: read_isolated(&lan_section, &lan)?,
+        lan,
+        options: read_options(&bond)?,
+        without_hub: bond.optional("without_hub")?.unwrap_or_default(),
+        failover: failover.unwrap_or(Duration::from_secs(if any_slow { 90 } else { 10 })),
+        rules: read_rules(top, &links)?,
+        bypasses: bypass_sections.iter().map(|section| read_bypass(section, &links)).collect::<Result<_, _>>()?,
+        forwards,
+        links,
+        proxy: proxy.optional("listen")?,
+        proxy_only,
+        name_servers: top.table(&DNS)?.list("servers")?.into_iter().map(|NameServer(address)| address).collect(),
+        limits: read_limits(top)?,
+        core: read_core(top)?,
+        web: read_web(top)?,
+    })
 }
 
-impl HubEntry {
-    pub fn target(&self, addresses: Vec<SocketAddr>) -> HubTarget {
-        HubTarget { key: self.public_key, gate: self.invitation_key.clone(), addresses }
-    }
-
-    fn read(section: &Section) -> Result<Self, Error> {
-        Ok(Self {
-            endpoint: section.required("endpoint", FROM_INVITE)?,
-            public_key: PublicKey(section.required("public_key", FROM_INVITE)?),
-            invitation_key: GateKey(section.required("invitation_key", FROM_INVITE)?),
-        })
-    }
+fn read_hub_entry(section: &Section) -> Result<HubEntry, Error> {
+    Ok(HubEntry {
+        endpoint: section.required("endpoint", FROM_INVITE)?,
+        public_key: PublicKey(section.required("public_key", FROM_INVITE)?),
+        invitation_key: GateKey(section.required("invitation_key", FROM_INVITE)?),
+    })
 }
 
 struct NameServer(SocketAddr);
@@ -184,7 +136,7 @@ fn read_isolated(section: &Section, lan: &[Interface]) -> Result<Vec<Interface>,
 fn read_links(top: &Section, lan: &[Interface]) -> Result<Vec<LinkEntry>, Error> {
     let mut links = Vec::new();
     for section in top.tables(&LINK, MOST_LINKS)? {
-        let link = LinkEntry::read(&section, &links)?;
+        let link = read_link(&section, &links)?;
         if link.interface.as_ref().is_some_and(|interface| lan.iter().any(|inside| inside.matches(&interface.0))) {
             return Err(section.error("interface", "is also under [lan]; an interface faces one way or the other"));
         }
@@ -197,7 +149,7 @@ fn read_rules(top: &Section, links: &[LinkEntry]) -> Result<Vec<Rule>, Error> {
     let mut rules = Vec::new();
     let mut link_sets = std::collections::HashSet::new();
     for section in top.tables(&RULE, MOST_RULES)? {
-        let rule = Rule::read(&section, links)?;
+        let rule = read_rule(&section, links)?;
         link_sets.extend(rule.links.clone());
         if link_sets.len() > MOST_LINK_SETS {
             return Err(section.error("links", format!("makes more than {MOST_LINK_SETS} different lists of links")));

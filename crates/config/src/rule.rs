@@ -1,12 +1,12 @@
 //! `[[rule]]`, `[[bypass]]` and `[[forward]]`: what is done with which traffic.
 
 use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use model::{Interface, Mac, Priority, Protocol};
+use model::Protocol;
+use model::config::{Bypass, LinkEntry, Match, Rule};
+use model::engine::Forward;
 
-use super::LinkEntry;
 use super::section::{Error, Section, Shape};
 use super::value::{Dscp, nearest};
 
@@ -31,61 +31,22 @@ pub(super) const BYPASS: Shape = Shape {
 };
 pub(super) const FORWARD: Shape = Shape { header: "[[forward]]", keys: &["protocol", "port", "to"] };
 
-/// Traffic matches if it meets every condition; an empty list is no condition.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Match {
-    pub protocols: Vec<Protocol>,
-    pub ports: Vec<RangeInclusive<u16>>,
-    pub sources: Vec<IpNet>,
-    pub destinations: Vec<IpNet>,
-    pub interfaces: Vec<Interface>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Rule {
-    pub traffic: Match,
-    pub dscp: Vec<u8>,
-    pub priority: Option<Priority>,
-    pub replicate: Option<bool>,
-    /// Links' names, each of which may end in `*`.
-    pub links: Option<Vec<String>>,
-    pub block: Option<bool>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Bypass {
-    pub traffic: Match,
-    pub macs: Vec<Mac>,
-    /// A link's name, which may end in `*`.
-    pub link: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Forward {
-    pub protocol: Protocol,
-    /// On the hub.
-    pub port: u16,
-    pub to: SocketAddr,
-}
-
-impl Match {
-    fn read(section: &Section) -> Result<Self, Error> {
-        let traffic = Self {
-            protocols: section.any_of("protocol")?,
-            ports: section.any_of("port")?,
-            sources: section.any_of("source")?,
-            destinations: section.any_of("destination")?,
-            interfaces: section.any_of("lan_interface")?,
-        };
-        if traffic.protocols == [Protocol::Icmp] && !traffic.ports.is_empty() {
-            return Err(section.error("port", "can match nothing, since ICMP has no ports"));
-        }
-        let has = |prefixes: &[IpNet], ipv4| prefixes.is_empty() || prefixes.iter().any(|p| p.addr().is_ipv4() == ipv4);
-        if ![true, false].into_iter().any(|ipv4| has(&traffic.sources, ipv4) && has(&traffic.destinations, ipv4)) {
-            return Err(section.error("destination", "can match nothing, since `source` is of the other IP version"));
-        }
-        Ok(traffic)
+fn read_match(section: &Section) -> Result<Match, Error> {
+    let traffic = Match {
+        protocols: section.any_of("protocol")?,
+        ports: section.any_of("port")?,
+        sources: section.any_of("source")?,
+        destinations: section.any_of("destination")?,
+        interfaces: section.any_of("lan_interface")?,
+    };
+    if traffic.protocols == [Protocol::Icmp] && !traffic.ports.is_empty() {
+        return Err(section.error("port", "can match nothing, since ICMP has no ports"));
     }
+    let has = |prefixes: &[IpNet], ipv4| prefixes.is_empty() || prefixes.iter().any(|p| p.addr().is_ipv4() == ipv4);
+    if ![true, false].into_iter().any(|ipv4| has(&traffic.sources, ipv4) && has(&traffic.destinations, ipv4)) {
+        return Err(section.error("destination", "can match nothing, since `source` is of the other IP version"));
+    }
+    Ok(traffic)
 }
 
 /// The links that `word` means. With no `[[link]]`, links are called after their interfaces, which may come later.
@@ -104,69 +65,63 @@ fn links_called(section: &Section, key: &str, word: String, links: &[LinkEntry])
     })
 }
 
-impl Rule {
-    pub(super) fn read(section: &Section, links: &[LinkEntry]) -> Result<Self, Error> {
-        let allowed = section.any_of("links")?.into_iter().map(|word| links_called(section, "links", word, links));
-        let allowed: Vec<_> = allowed.collect::<Result<_, _>>()?;
-        let rule = Self {
-            traffic: Match::read(section)?,
-            dscp: section.any_of("dscp")?.into_iter().map(|Dscp(code)| code).collect(),
-            priority: section.optional("priority")?,
-            replicate: section.optional("replicate")?,
-            links: Some(allowed).filter(|allowed| !allowed.is_empty()),
-            block: section.optional("block")?,
-        };
-        let shapes_traffic = rule.priority.is_some() || rule.replicate.is_some() || rule.links.is_some();
-        match rule.block {
-            None if !shapes_traffic => {
-                Err(section.error("priority", "is missing: a rule needs `priority`, `replicate`, `links` or `block`"))
-            }
-            Some(true) if shapes_traffic => {
-                Err(section.error("block", "leaves nothing for `priority`, `replicate` or `links` to act on"))
-            }
-            _ => Ok(rule),
+pub(super) fn read_rule(section: &Section, links: &[LinkEntry]) -> Result<Rule, Error> {
+    let allowed = section.any_of("links")?.into_iter().map(|word| links_called(section, "links", word, links));
+    let allowed: Vec<_> = allowed.collect::<Result<_, _>>()?;
+    let rule = Rule {
+        traffic: read_match(section)?,
+        dscp: section.any_of("dscp")?.into_iter().map(|Dscp(code)| code).collect(),
+        priority: section.optional("priority")?,
+        replicate: section.optional("replicate")?,
+        links: Some(allowed).filter(|allowed| !allowed.is_empty()),
+        block: section.optional("block")?,
+    };
+    let shapes_traffic = rule.priority.is_some() || rule.replicate.is_some() || rule.links.is_some();
+    match rule.block {
+        None if !shapes_traffic => {
+            Err(section.error("priority", "is missing: a rule needs `priority`, `replicate`, `links` or `block`"))
         }
+        Some(true) if shapes_traffic => {
+            Err(section.error("block", "leaves nothing for `priority`, `replicate` or `links` to act on"))
+        }
+        _ => Ok(rule),
     }
 }
 
-impl Bypass {
-    pub(super) fn read(section: &Section, links: &[LinkEntry]) -> Result<Self, Error> {
-        let bypass = Self {
-            traffic: Match::read(section)?,
-            macs: section.any_of("mac")?,
-            link: section.optional("link")?.map(|word| links_called(section, "link", word, links)).transpose()?,
-        };
-        if bypass.traffic == Match::default() && bypass.macs.is_empty() {
-            let problem = "is missing: with no `source`, `mac`, `destination`, `port`, `protocol` or \
+pub(super) fn read_bypass(section: &Section, links: &[LinkEntry]) -> Result<Bypass, Error> {
+    let bypass = Bypass {
+        traffic: read_match(section)?,
+        macs: section.any_of("mac")?,
+        link: section.optional("link")?.map(|word| links_called(section, "link", word, links)).transpose()?,
+    };
+    if bypass.traffic == Match::default() && bypass.macs.is_empty() {
+        let problem = "is missing: with no `source`, `mac`, `destination`, `port`, `protocol` or \
                            `lan_interface`, everything would bypass the bond";
-            return Err(section.error("destination", problem));
-        }
-        Ok(bypass)
+        return Err(section.error("destination", problem));
     }
+    Ok(bypass)
 }
 
-impl Forward {
-    /// Adds one forward for each protocol that the section names.
-    pub(super) fn read_into(section: &Section, forwards: &mut Vec<Self>) -> Result<(), Error> {
-        let port = section.within::<i64>("port", 1..=65_535, "one port, from 1 to 65535")?;
-        let port = port.ok_or_else(|| section.error("port", "is missing: the port to open on the hub"))? as u16;
-        let to: SocketAddr = section.required("to", r#"the device's address and port, such as "192.168.1.10:80""#)?;
-        if to.port() == 0 || to.ip().is_unspecified() || to.ip().is_multicast() {
-            return Err(section.error("to", "must be one device's address and a port above 0"));
-        }
-        let mut protocols = section.any_of("protocol")?;
-        if protocols.is_empty() {
-            protocols.push(Protocol::Tcp);
-        }
-        for protocol in protocols {
-            if protocol == Protocol::Icmp {
-                return Err(section.error("protocol", r#"must be "tcp", "udp" or ["tcp", "udp"]"#));
-            }
-            if forwards.iter().any(|other| (other.protocol, other.port) == (protocol, port)) {
-                return Err(section.error("port", format!("repeats {port}, which is already forwarded")));
-            }
-            forwards.push(Self { protocol, port, to });
-        }
-        Ok(())
+/// Adds one forward for each protocol that the section names.
+pub(super) fn read_forwards(section: &Section, forwards: &mut Vec<Forward>) -> Result<(), Error> {
+    let port = section.within::<i64>("port", 1..=65_535, "one port, from 1 to 65535")?;
+    let port = port.ok_or_else(|| section.error("port", "is missing: the port to open on the hub"))? as u16;
+    let to: SocketAddr = section.required("to", r#"the device's address and port, such as "192.168.1.10:80""#)?;
+    if to.port() == 0 || to.ip().is_unspecified() || to.ip().is_multicast() {
+        return Err(section.error("to", "must be one device's address and a port above 0"));
     }
+    let mut protocols = section.any_of("protocol")?;
+    if protocols.is_empty() {
+        protocols.push(Protocol::Tcp);
+    }
+    for protocol in protocols {
+        if protocol == Protocol::Icmp {
+            return Err(section.error("protocol", r#"must be "tcp", "udp" or ["tcp", "udp"]"#));
+        }
+        if forwards.iter().any(|other| (other.protocol, other.hub_port) == (protocol, port)) {
+            return Err(section.error("port", format!("repeats {port}, which is already forwarded")));
+        }
+        forwards.push(Forward { protocol, hub_port: port, to });
+    }
+    Ok(())
 }

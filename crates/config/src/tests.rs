@@ -213,7 +213,7 @@ fn an_invitation_and_its_hub_hold_each_others_keys() {
     let appended = second.invite("boat", Some(public_key)).unwrap();
     let Ok(Config::Router(router)) = parse(&(printed + &appended)) else { panic!("not a router") };
     for (file, entry) in [first, second].iter().zip(&router.hubs) {
-        assert_eq!(file.hub().routers[0].public_key, router.private_key.public());
+        assert_eq!(file.hub().routers[0].key, router.private_key.public());
         assert_eq!((entry.public_key, &entry.endpoint), (file.hub().private_key.public(), &file.hub().endpoint));
         assert_eq!(file.path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     }

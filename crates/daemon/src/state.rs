@@ -14,6 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
+pub(crate) const HUB_ADDRESSES: &str = "hubs.json";
+pub(crate) const LINKS_OFF: &str = "links.json";
+pub(crate) const QUOTAS: &str = "quota.json";
 const VERSION: u32 = 1;
 const LOCK: &str = "lock";
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);

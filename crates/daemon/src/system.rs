@@ -46,3 +46,17 @@ pub(crate) fn device_bytes() -> HashMap<String, u64> {
     };
     fs::read_to_string("/proc/thread-self/net/dev").unwrap_or_default().lines().filter_map(read).collect()
 }
+
+/// The time since this was first called, for the policy's sake.
+pub(crate) fn now() -> model::Time {
+    static ORIGIN: std::sync::LazyLock<std::time::Instant> = std::sync::LazyLock::new(std::time::Instant::now);
+    model::Time::from_origin(ORIGIN.elapsed())
+}
+
+/// A clock that shows an earlier year has not been set.
+const FIRST_REAL_YEAR: i16 = 2024;
+
+/// Today in UTC, if the clock has been set.
+pub(crate) fn today() -> Option<jiff::civil::Date> {
+    Some(jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date()).filter(|date| date.year() >= FIRST_REAL_YEAR)
+}

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use host::Link;
+use host::LinkRouting;
 use host::routing::Family;
 use serde::Serialize;
 use socket2::{Domain, Socket, Type};

@@ -29,5 +29,5 @@ pub use desired::{Desired, Exit, Intercept, Mode, Scope, TPROXY_PORT, Traffic};
 pub use error::{Context, Error, Result};
 pub use host::{Host, preflight};
 pub use ledger::{Change, Ledger, MPTCP_ENGINE_RECORD, is_recorded, undo, undo_abandoned};
-pub use link::{Attachment, Link, MAX_LINKS, find_links, glob_matches, list_links};
+pub use link::{Attachment, Link, LinkRouting, MAX_LINKS, find_links, glob_matches, list_links};
 pub use netlink::check_privilege;

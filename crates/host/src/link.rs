@@ -4,6 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+pub use model::{Attachment, LinkDevice as Link};
 use socket2::Socket;
 use wildmatch::WildMatch;
 
@@ -15,55 +16,36 @@ use crate::snapshot::{Interface, Snapshot, is_ours};
 /// Matching interfaces beyond this many are left unused.
 pub const MAX_LINKS: usize = 64;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Link {
-    pub name: String,
-    /// Changes when the interface is deleted and made again.
-    pub index: u32,
-    /// The position of the first pattern that matched, if there were patterns.
-    pub pattern: Option<usize>,
-    pub mtu: u32,
-    /// Whether it is enabled and has a carrier.
-    pub up: bool,
-    pub v4: Option<Attachment>,
-    pub v6: Option<Attachment>,
-    /// The socket mark that selects this link's routing table, where it has one.
-    pub mark: Option<u32>,
+/// How packets are sent by one link.
+pub trait LinkRouting {
+    fn attachment(&self, family: Family) -> Option<Attachment>;
+    /// Makes a socket send by this link alone, and keeps it from being intercepted.
+    fn bind(&self, socket: &Socket) -> io::Result<()>;
+    /// The routes of a table that leads out of this link or nowhere, except to the machine's `inner` subnets.
+    fn routes(&self, snapshot: &Snapshot, family: Family, table: u32, inner: &[IpNet]) -> Vec<Route>;
+    /// The same with no exceptions.
+    fn outward_routes(&self, snapshot: &Snapshot, family: Family, table: u32) -> Vec<Route>;
 }
 
-/// A link's place in one address family.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Attachment {
-    pub address: IpAddr,
-    /// Absent on point-to-point links, and on those that reach only their own subnet.
-    pub gateway: Option<IpAddr>,
-}
-
-impl Link {
-    pub fn usable(&self) -> bool {
-        self.up && (self.v4.is_some() || self.v6.is_some())
-    }
-
-    pub fn attachment(&self, family: Family) -> Option<Attachment> {
+impl LinkRouting for Link {
+    fn attachment(&self, family: Family) -> Option<Attachment> {
         match family {
             Family::V4 => self.v4,
             Family::V6 => self.v6,
         }
     }
 
-    /// Makes a socket send by this link alone, and keeps it from being intercepted.
-    pub fn bind(&self, socket: &Socket) -> io::Result<()> {
+    fn bind(&self, socket: &Socket) -> io::Result<()> {
         socket.bind_device(Some(self.name.as_bytes()))?;
         self.mark.map_or(Ok(()), |mark| socket.set_mark(mark))
     }
 
-    /// The routes of a table that leads out of this link or nowhere, except to the machine's `inner` subnets.
-    pub fn routes(&self, snapshot: &Snapshot, family: Family, table: u32, inner: &[IpNet]) -> Vec<Route> {
+    fn routes(&self, snapshot: &Snapshot, family: Family, table: u32, inner: &[IpNet]) -> Vec<Route> {
         let exceptions = inner.iter().filter(is_exception);
         Route::with_exceptions(self.outward_routes(snapshot, family, table), exceptions)
     }
 
-    pub(crate) fn outward_routes(&self, snapshot: &Snapshot, family: Family, table: u32) -> Vec<Route> {
+    fn outward_routes(&self, snapshot: &Snapshot, family: Family, table: u32) -> Vec<Route> {
         let mut routes = vec![Route { metric: u32::MAX, ..Route::new(table, Kind::Unreachable, family.everything()) }];
         let interface = snapshot.named(&self.name).filter(|interface| interface.enabled);
         let (Some(interface), Some(attachment)) = (interface, self.attachment(family)) else { return routes };

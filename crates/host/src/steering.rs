@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use crate::link::is_exception;
 use crate::routing::{Family, Kind, Policy, Route, Routing, Target};
 use crate::site::Site;
-use crate::{mark, tun};
+use crate::{LinkRouting, mark, tun};
 
 const PROXY_TABLE: u32 = 44300;
 const TUN_TABLE: u32 = 44301;

@@ -1,7 +1,8 @@
 //! The flows that leave by a link outside the bond, as the kernel tracks them.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+
+use model::UnbondedFlow;
 
 use crate::mark;
 use crate::netlink::{Attributes, Netlink, Payload};
@@ -23,31 +24,19 @@ const PROTOCOL_NUMBER: u16 = 1;
 const DESTINATION_PORT: u16 = 3;
 const SEEN_REPLY: u32 = 1 << 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Flow {
-    pub id: u32,
-    /// The [`crate::Link::mark`] of its link.
-    pub mark: u32,
-    pub is_tcp: bool,
-    pub source: IpAddr,
-    /// With port 0 if the protocol has none.
-    pub destination: SocketAddr,
-    pub is_answered: bool,
-}
-
-pub fn flows() -> io::Result<Vec<Flow>> {
+pub fn flows() -> io::Result<Vec<UnbondedFlow>> {
     let any_link = mark::ANY_LINK.to_be_bytes();
     let request = Payload(vec![0; HEADER]).with(MARK, any_link).with(MARK_MASK, any_link);
     let entries = Netlink::open(libc::NETLINK_NETFILTER)?.dump(GET, &request.0)?;
     Ok(entries.iter().filter_map(|entry| parse(Attributes::after(HEADER, entry))).collect())
 }
 
-fn parse(entry: Attributes) -> Option<Flow> {
+fn parse(entry: Attributes) -> Option<UnbondedFlow> {
     let number = |kind| entry.array(kind).map(u32::from_be_bytes);
     let tuple = entry.nested(ORIGINAL_TUPLE);
     let address = |kinds: [u16; 2]| kinds.into_iter().find_map(|kind| tuple.nested(TUPLE_ADDRESSES).address(kind));
     let protocol = tuple.nested(TUPLE_PROTOCOL);
-    Some(Flow {
+    Some(UnbondedFlow {
         id: number(ID)?,
         mark: number(MARK)? & mark::MASK & !mark::UNBONDED_DATAGRAMS,
         is_tcp: protocol.array(PROTOCOL_NUMBER)? == [libc::IPPROTO_TCP as u8],

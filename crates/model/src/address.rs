@@ -68,6 +68,18 @@ fn numeric_host(host: &str) -> Option<Ipv4Addr> {
     Some(octets.into())
 }
 
+/// Whether an address lies beyond a modem and its carrier's own network.
+pub fn is_public(address: IpAddr) -> bool {
+    let is_local = match address {
+        IpAddr::V4(v4) => {
+            let is_carriers = matches!(v4.octets(), [100, 64..128, ..]);
+            v4.is_private() || v4.is_link_local() || v4.is_broadcast() || is_carriers
+        }
+        IpAddr::V6(v6) => v6.is_unique_local() || v6.is_unicast_link_local(),
+    };
+    !(is_local || address.is_loopback() || address.is_multicast() || address.is_unspecified())
+}
+
 /// An IPv4 address as itself, though a dual-stack socket gave it in IPv6's form.
 pub fn canonical(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {

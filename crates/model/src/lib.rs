@@ -4,6 +4,8 @@
 
 mod address;
 mod choice;
+pub mod config;
+mod device;
 pub mod engine;
 mod keys;
 mod names;
@@ -13,6 +15,7 @@ pub mod time;
 pub mod units;
 
 pub use address::*;
+pub use device::*;
 pub use keys::*;
 pub use names::*;
 pub use settings::*;

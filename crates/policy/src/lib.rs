@@ -2,3 +2,5 @@
 //!
 //! Each part is given the time, takes what happened as input, and says what should be done.
 #![forbid(unsafe_code)]
+
+pub mod site;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use timeline::Timeline;
 
-use config::WebConfig;
+use model::config::WebConfig;
 use model::status::Status;
 
 const USUAL_PORT: u16 = 4480;

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::mpsc::Sender;
 
 use config::{self, Config, HubConfig};
-use model::engine::{Engine, HubSettings, Notice, RouterGrant, Snapshot};
+use model::engine::{Engine, HubSettings, Notice, Snapshot};
 use model::status::{self, State, Status, Traffic};
 use tracing::info;
 
@@ -20,13 +20,8 @@ pub(super) struct Hub {
 }
 
 fn settings(config: &HubConfig, speedtest: SocketAddr) -> HubSettings {
-    let grants = config.routers.iter().map(|router| RouterGrant {
-        name: router.name.clone(),
-        key: router.public_key,
-        ports: router.forwards.clone(),
-    });
     let (allow, deny) = (config.allow.clone(), config.deny.clone());
-    HubSettings { routers: grants.collect(), allow, deny, speedtest: Some(speedtest), limits: config.limits }
+    HubSettings { routers: config.routers.clone(), allow, deny, speedtest: Some(speedtest), limits: config.limits }
 }
 
 impl Hub {

@@ -19,7 +19,7 @@ use tracing::{info, warn};
 
 use self::journal::Journal;
 use self::page::Page;
-use self::reload::Keeper;
+use self::reload::Reloader;
 pub(crate) use self::reload::config_in_force;
 pub(crate) use self::router::{Reach, try_links};
 use crate::control::{self, Answer, Caller, Request};
@@ -61,7 +61,7 @@ trait Role {
     /// Fills in the role's part of a status.
     fn describe(&self, snapshot: &Snapshot, history: &History, status: &mut Status);
     fn notice(&mut self, notice: Notice);
-    fn handle(&mut self, _event: router::Event, _state: &mut StateFolder) {}
+    fn handle(&mut self, _event: router::Event) {}
     /// Does what is due, and says how soon it wants another call if that is sooner than the next tick.
     fn tick(&mut self, _snapshot: &Snapshot, _state: &mut StateFolder) -> Option<Duration> {
         None
@@ -80,7 +80,7 @@ trait Role {
 
 struct Supervisor {
     role: Box<dyn Role>,
-    keeper: Keeper,
+    reloader: Reloader,
     history: History,
     journal: Journal,
     timeline: Timeline,
@@ -94,7 +94,7 @@ struct Supervisor {
 
 pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
     // A mistake is reported before the state folder is made, unless an earlier config waits there to stand in.
-    if !Keeper::has_fallback(&instance.state_dir) {
+    if !Reloader::has_fallback(&instance.state_dir) {
         Config::load(&instance.config)?;
     }
     let mut state = instance.claim()?;
@@ -108,7 +108,7 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
     // Having no socket is no reason to stay offline.
     let server = server.inspect_err(|error| warn!("no control socket, so only signals will work: {error}"));
     // The config is read once the socket is there, so that no `invite` or `revoke` falls between the two.
-    let (keeper, (role, web)) = Keeper::open(&instance.config, &mut state, |config, state| {
+    let (reloader, (role, web)) = Reloader::open(&instance.config, &mut state, |config, state| {
         info!("Hawser {} starts as {}", env!("CARGO_PKG_VERSION"), config.summary());
         let web = config.web().clone();
         let role: Box<dyn Role> = match config {
@@ -121,7 +121,7 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
     let (history, journal, timeline, tester) = Default::default();
     let mut supervisor = Supervisor {
         role,
-        keeper,
+        reloader,
         history,
         journal,
         timeline,
@@ -217,17 +217,17 @@ impl Supervisor {
                     let _ = reply.send(View { status, timeline: self.timeline.clone() });
                 }
                 // A failure is kept as a warning, since a signal has nobody to answer.
-                Ok(Event::Reload) => drop(self.keeper.reload(None, &mut *self.role, &mut self.state)),
+                Ok(Event::Reload) => drop(self.reloader.reload(None, &mut *self.role, &mut self.state)),
                 Ok(Event::Notice(Notice::Failed(error))) => return Err(Error::DataPath(error)),
                 Ok(Event::Notice(notice)) => self.role.notice(notice),
-                Ok(Event::Router(event)) => self.role.handle(event, &mut self.state),
+                Ok(Event::Router(event)) => self.role.handle(event),
             }
         }
     }
 
     fn each_second(&mut self, now: Instant, snapshot: &Snapshot) {
         self.history.record(now, snapshot);
-        self.keeper.roll_back_if_due(now, &mut *self.role);
+        self.reloader.roll_back_if_due(now, &mut *self.role);
         self.state.retry();
         self.page.serve_if_possible();
         descriptors::fill_reserve();
@@ -253,11 +253,11 @@ impl Supervisor {
                 let snapshot = role.snapshot(describe::BUSIEST)?;
                 return Ok(Answer::Status(Box::new(self.status(&snapshot))));
             }
-            Request::Reload { confirm_within } => self.keeper.reload(confirm_within, role, state)?,
-            Request::Edited(file) => self.keeper.reload_edited(&file, role, state)?,
+            Request::Reload { confirm_within } => self.reloader.reload(confirm_within, role, state)?,
+            Request::Edited(file) => self.reloader.reload_edited(&file, role, state)?,
             Request::Confirm => {
                 let kept_off = role.router().is_ok_and(|router| router.confirm_links(state));
-                self.keeper.confirm(state).or_else(|error| if kept_off { Ok(()) } else { Err(error) })?;
+                self.reloader.confirm(state).or_else(|error| if kept_off { Ok(()) } else { Err(error) })?;
             }
             Request::Link { name, on, confirm_within, spare_last } => {
                 let router = role.router()?;
@@ -296,7 +296,7 @@ impl Supervisor {
             ..Status::default()
         };
         self.role.describe(snapshot, &self.history, &mut status);
-        status.warnings.extend(self.keeper.warnings().chain(self.state.warnings()));
+        status.warnings.extend(self.reloader.warnings().chain(self.state.warnings()));
         status.warnings.extend(self.page.warning().into_iter().chain(crate::log::warning()));
         status
     }

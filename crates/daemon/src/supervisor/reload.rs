@@ -33,7 +33,7 @@ struct Trial {
     tried: String,
 }
 
-enum Standing {
+enum ConfigState {
     Settled,
     OnTrial {
         previous: String,
@@ -45,11 +45,11 @@ enum Standing {
     Invalid(String),
 }
 
-pub(super) struct Keeper {
+pub(super) struct Reloader {
     file: PathBuf,
     /// The text of the config in force.
     text: String,
-    standing: Standing,
+    config_state: ConfigState,
     /// Why the last reload failed.
     failure: Option<String>,
     last_good: Option<LastGood>,
@@ -61,16 +61,16 @@ fn name_of(file: &Path) -> String {
 
 /// An earlier config, to stand in for the file. A hub keeps only the routers that the file still holds, so one whose
 /// file cannot be read has nothing to fall back on.
-fn stand_in(file: &Path, earlier: &str) -> Result<Config, Error> {
+fn earlier_config(file: &Path, earlier: &str) -> Result<Config, Error> {
     let mut config = Config::parse(file, earlier)?;
     if let Config::Hub(hub) = &mut config {
-        hub.keep_routers_found_in(&config::read_loosely(file)?);
+        config::keep_routers_found_in(hub, &config::read_loosely(file)?);
     }
     Ok(config)
 }
 
 /// The earlier config to start with, if `text`, from the file, was never confirmed or is not usable.
-fn way_back(
+fn fallback_text(
     file: &Path,
     text: Option<&str>,
     is_usable: bool,
@@ -88,13 +88,13 @@ pub(crate) fn config_in_force(Instance { config: file, state_dir }: &Instance) -
     let text = config::read(file).ok();
     let parsed = text.as_ref().and_then(|text| Config::parse(file, text).ok());
     let (trial, good) = (state::peek(state_dir, TRIAL), state::peek(state_dir, LAST_GOOD));
-    match way_back(file, text.as_deref(), parsed.is_some(), trial, good.as_ref()) {
+    match fallback_text(file, text.as_deref(), parsed.is_some(), trial, good.as_ref()) {
         Some(earlier) => Config::parse(file, &earlier).ok(),
         None => parsed,
     }
 }
 
-impl Keeper {
+impl Reloader {
     pub fn has_fallback(state_dir: &Path) -> bool {
         [TRIAL, LAST_GOOD].iter().any(|name| state_dir.join(name).exists())
     }
@@ -107,38 +107,44 @@ impl Keeper {
         mut start: impl FnMut(Config, &mut StateFolder) -> Result<Started, Error>,
     ) -> Result<(Self, Started), Error> {
         let (trial, last_good): (Option<Trial>, _) = (state.load(TRIAL), state.load(LAST_GOOD));
-        let mut keeper =
-            Self { file: file.to_owned(), text: String::new(), standing: Standing::Settled, failure: None, last_good };
+        let mut reloader = Self {
+            file: file.to_owned(),
+            text: String::new(),
+            config_state: ConfigState::Settled,
+            failure: None,
+            last_good,
+        };
         let read = config::read(file);
         let text = read.as_ref().ok().cloned();
-        let earlier = |is_usable| way_back(file, text.as_deref(), is_usable, trial.clone(), keeper.last_good.as_ref());
+        let earlier =
+            |is_usable| fallback_text(file, text.as_deref(), is_usable, trial.clone(), reloader.last_good.as_ref());
         let (unconfirmed, fallback) = (earlier(true), earlier(false));
         if let Some(previous) = unconfirmed {
-            let started = start(stand_in(file, &previous)?, state)?;
-            return Ok((Self { text: previous, standing: Standing::RolledBack, ..keeper }, started));
+            let started = start(earlier_config(file, &previous)?, state)?;
+            return Ok((Self { text: previous, config_state: ConfigState::RolledBack, ..reloader }, started));
         }
         let parsed = read.and_then(|text| Config::parse(file, &text)).map_err(Error::from);
         match parsed.and_then(|config| start(config, state)) {
             Ok(started) => {
-                keeper.text = text.unwrap_or_default();
-                keeper.settle(state);
-                Ok((keeper, started))
+                reloader.text = text.unwrap_or_default();
+                reloader.settle(state);
+                Ok((reloader, started))
             }
             Err(error) => {
                 let Some(earlier) = fallback.filter(|earlier| Some(earlier) != text.as_ref()) else {
                     return Err(error);
                 };
-                let Ok(started) = stand_in(file, &earlier).and_then(|config| start(config, state)) else {
+                let Ok(started) = earlier_config(file, &earlier).and_then(|config| start(config, state)) else {
                     return Err(error);
                 };
-                Ok((Self { text: earlier, standing: Standing::Invalid(error.to_string()), ..keeper }, started))
+                Ok((Self { text: earlier, config_state: ConfigState::Invalid(error.to_string()), ..reloader }, started))
             }
         }
     }
 
     /// Takes the config in force as the one to go back to.
     fn settle(&mut self, state: &mut StateFolder) {
-        self.standing = Standing::Settled;
+        self.config_state = ConfigState::Settled;
         let good = Some(LastGood { file: name_of(&self.file), text: self.text.clone() });
         if good != self.last_good {
             state.save(LAST_GOOD, &good);
@@ -171,14 +177,14 @@ impl Keeper {
         info!("reloaded {}: {summary}", self.file.display());
         let replaced = std::mem::replace(&mut self.text, text);
         // A second trial still leads back to the last config that was confirmed.
-        let previous = match std::mem::replace(&mut self.standing, Standing::Settled) {
-            Standing::OnTrial { previous, .. } => previous,
+        let previous = match std::mem::replace(&mut self.config_state, ConfigState::Settled) {
+            ConfigState::OnTrial { previous, .. } => previous,
             _ => replaced,
         };
         match trial {
             Some(time) => {
                 state.save(TRIAL, &Trial { previous: previous.clone(), tried: self.text.clone() });
-                self.standing = Standing::OnTrial { previous, deadline: Instant::now() + time };
+                self.config_state = ConfigState::OnTrial { previous, deadline: Instant::now() + time };
             }
             None => self.settle(state),
         }
@@ -189,7 +195,7 @@ impl Keeper {
         if file != real_path(&self.file) {
             return Err(Error::Refused(format!("the running Hawser uses another config, {}", self.file.display())));
         }
-        if matches!(self.standing, Standing::OnTrial { .. } | Standing::RolledBack) {
+        if matches!(self.config_state, ConfigState::OnTrial { .. } | ConfigState::RolledBack) {
             let why = "the file also holds changes that were never confirmed; `hawser reload` applies them all";
             return Err(Error::Refused(why.into()));
         }
@@ -197,10 +203,12 @@ impl Keeper {
     }
 
     pub fn confirm(&mut self, state: &mut StateFolder) -> Result<(), Error> {
-        let why = match self.standing {
-            Standing::Settled | Standing::Invalid(_) => "there is nothing to confirm: no `--confirm-within` is waiting",
-            Standing::RolledBack => "too late: the change was rolled back; `hawser reload` applies it again",
-            Standing::OnTrial { .. } => {
+        let why = match self.config_state {
+            ConfigState::Settled | ConfigState::Invalid(_) => {
+                "there is nothing to confirm: no `--confirm-within` is waiting"
+            }
+            ConfigState::RolledBack => "too late: the change was rolled back; `hawser reload` applies it again",
+            ConfigState::OnTrial { .. } => {
                 self.settle(state);
                 info!("the reloaded config was confirmed");
                 return Ok(());
@@ -210,14 +218,14 @@ impl Keeper {
     }
 
     pub fn roll_back_if_due(&mut self, now: Instant, role: &mut dyn Role) {
-        let Standing::OnTrial { previous, deadline } = &mut self.standing else { return };
+        let ConfigState::OnTrial { previous, deadline } = &mut self.config_state else { return };
         if now < *deadline {
             return;
         }
-        match stand_in(&self.file, previous).and_then(|config| role.reconfigure(config)) {
+        match earlier_config(&self.file, previous).and_then(|config| role.reconfigure(config)) {
             Ok(()) => {
                 self.text = std::mem::take(previous);
-                self.standing = Standing::RolledBack;
+                self.config_state = ConfigState::RolledBack;
             }
             Err(error) => {
                 warn!("cannot roll the config back, and will try again: {error}");
@@ -228,16 +236,16 @@ impl Keeper {
 
     pub fn warnings(&self) -> impl Iterator<Item = Warning> {
         let file = self.file.display();
-        let standing = match &self.standing {
-            Standing::Settled => None,
-            Standing::Invalid(why) => {
+        let config_state = match &self.config_state {
+            ConfigState::Settled => None,
+            ConfigState::Invalid(why) => {
                 Some(Code::ConfigInvalid.says(format!("the last config that worked is in force, because {why}")))
             }
-            Standing::OnTrial { deadline, .. } => {
+            ConfigState::OnTrial { deadline, .. } => {
                 let left = Period(deadline.saturating_duration_since(Instant::now()));
                 Some(Code::ConfigOnTrial.says(format!("the reloaded config will be rolled back in {left}")))
             }
-            Standing::RolledBack => Some(
+            ConfigState::RolledBack => Some(
                 Code::ConfigRolledBack.says(format!("{file} was not confirmed, so the config before it is in force")),
             ),
         };
@@ -245,6 +253,6 @@ impl Keeper {
         let is_open =
             self.file.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o004 != 0);
         let readable = is_open.then(|| Code::ConfigReadable.says(format!("every user can read the key in {file}")));
-        [standing, failure, readable].into_iter().flatten()
+        [config_state, failure, readable].into_iter().flatten()
     }
 }

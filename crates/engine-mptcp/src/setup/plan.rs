@@ -5,7 +5,7 @@ use std::time::Duration;
 use host::path_manager::{Endpoint, Limits};
 use host::routing::{Family, Kind, Owner, Policy, Routing, Target};
 use host::snapshot::{Interface, Snapshot};
-use host::{Link, find_links, glob_matches, sysctl};
+use host::{Link, LinkRouting, find_links, glob_matches, sysctl};
 
 use crate::endpoints::MOST_SUBFLOWS;
 use crate::{Error, Result, kernel};

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, UdpSocket};
 use std::time::Duration;
 
-use hawser_host::{Desired, Exit, Host, Intercept, Link, Scope, TPROXY_PORT};
+use hawser_host::{Desired, Exit, Host, Intercept, Link, LinkRouting, Scope, TPROXY_PORT};
 use socket2::{Domain, Socket, Type};
 use testkit::{Conversation, ECHO_PORT, ORIGIN_V4, ORIGIN_V6, Site, echo_connections, wait_for, wait_until};
 

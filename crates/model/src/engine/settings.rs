@@ -156,7 +156,7 @@ pub struct HubSettings {
     pub limits: Limits,
 }
 
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct RouterGrant {
     pub name: String,
     pub key: PublicKey,

@@ -1,69 +1,80 @@
-//! What the data path should be doing, worked out from the config and the state of things.
+//! What the data path should be doing: the site's policy, and what only this machine knows.
 
+use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
+use config::{Match, RouterConfig, Rule};
+use model::Protocol;
 use model::engine::{self, RouterSettings};
-use model::status::State;
-use model::{Protocol, WithoutHub};
+use policy::site::Site;
 
-use super::Site;
-use crate::speedtest;
+use crate::{speedtest, system};
 
 /// Where a router that cannot intercept offers its proxy.
 const DEFAULT_PROXY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 1080);
 
 const ANY_PORT: SocketAddr = SocketAddr::new(DEFAULT_PROXY.ip(), 0);
 
-impl Site {
-    /// The config's choice, unless the owner has made another for this outage.
-    pub(super) fn without_hub(&self) -> WithoutHub {
-        match self.choice {
-            Some(choice) if choice.direct => WithoutHub::Direct,
-            Some(_) if self.config.without_hub == WithoutHub::Direct => WithoutHub::Wait,
-            _ => self.config.without_hub,
-        }
+#[derive(Default)]
+pub(super) struct Plan {
+    /// Every interface's index and name, while a rule needs them.
+    interfaces: Vec<(u32, String)>,
+    pub tun: Option<Arc<OwnedFd>>,
+    /// The links that a speed test is using.
+    pub lent: Option<Vec<String>>,
+    /// Why the proxy port cannot be served yet.
+    pub proxy_obstacle: Option<io::Error>,
+}
+
+pub(super) fn proxy_obstacle(config: &RouterConfig) -> Option<io::Error> {
+    proxy::socket::listen_tcp(config.proxy?).err()
+}
+
+impl Plan {
+    /// Looks at the machine again, and says whether the data path is affected.
+    pub fn refresh(&mut self, config: &RouterConfig) -> bool {
+        let needed = config.rules.iter().any(|rule| !rule.traffic.interfaces.is_empty());
+        let interfaces = if needed { system::interfaces() } else { Vec::new() };
+        let interfaces_changed = std::mem::replace(&mut self.interfaces, interfaces) != self.interfaces;
+        let proxy_opens = self.proxy_obstacle.take().is_some() && {
+            self.proxy_obstacle = proxy_obstacle(config);
+            self.proxy_obstacle.is_none()
+        };
+        interfaces_changed || proxy_opens
     }
 
-    pub(super) fn state(&self) -> State {
-        let is_told = self.choice.is_some_and(|choice| choice.has_begun);
-        match self.without_hub() {
-            _ if self.hubs.silent_since.is_none() => State::Connected,
-            _ if !(self.hubs.given_up || is_told) || !self.intercepting => State::Connecting,
-            WithoutHub::Block => State::Blocked,
-            WithoutHub::Direct if self.links.best_for_direct().is_some() => State::Direct,
-            WithoutHub::Direct | WithoutHub::Wait => State::Connecting,
-        }
-    }
-
-    pub(super) fn engine_settings(&self) -> RouterSettings {
-        let config = &self.config;
-        let hub = &config.hubs[self.hubs.index];
-        let forwards = config.forwards.iter();
+    pub fn engine_settings(&self, site: &Site) -> RouterSettings {
+        let rules = site.config.rules.iter().map(|rule| self.engine_rule(rule));
+        let proxy = site.config.proxy.or((!site.intercepting).then_some(DEFAULT_PROXY));
         RouterSettings {
-            hub: hub.target(self.hubs.trusted(hub)),
-            links: self
-                .links
-                .current
-                .iter()
-                .filter(|link| link.is_ready())
-                .map(|link| link.for_engine(self.calling, self.hubs.addresses_on(hub, link)))
-                .collect(),
-            rules: self
-                .lent
-                .iter()
-                .map(|links| speedtest_rule(links))
-                .chain(config.rules.iter().map(|rule| self.engine_rule(rule)))
-                .collect(),
-            forwards: forwards
-                .map(|one| engine::Forward { protocol: one.protocol, hub_port: one.port, to: one.to })
-                .collect(),
-            proxy: config
-                .proxy
-                .or((!self.intercepting).then_some(DEFAULT_PROXY))
-                .filter(|_| self.proxy_obstacle.is_none())
-                .or(self.lent.as_ref().map(|_| ANY_PORT)),
+            rules: self.lent.iter().map(|links| speedtest_rule(links)).chain(rules).collect(),
+            proxy: proxy.filter(|_| self.proxy_obstacle.is_none()).or(self.lent.as_ref().map(|_| ANY_PORT)),
             tun: self.tun.clone(),
-            options: config.options,
+            ..site.engine_settings()
+        }
+    }
+
+    fn engine_rule(&self, rule: &Rule) -> engine::Rule {
+        let Match { protocols, ports, sources, destinations, interfaces: wanted } = rule.traffic.clone();
+        let present = self.interfaces.iter().filter(|(_, name)| wanted.iter().any(|wanted| wanted.matches(name)));
+        let mut interfaces: Vec<_> = present.map(|(index, _)| *index).collect();
+        // No interface has the index 0, whereas an empty list would match them all.
+        if interfaces.is_empty() && !wanted.is_empty() {
+            interfaces.push(0);
+        }
+        engine::Rule {
+            protocols,
+            ports,
+            sources,
+            destinations,
+            interfaces,
+            dscp: rule.dscp.clone(),
+            priority: rule.priority,
+            replicate: rule.replicate,
+            links: rule.links.clone(),
+            block: rule.block,
         }
     }
 }

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use nix::sys::socket::{MsgFlags, recv};
+use policy::site::Link;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, Name, Packet, PacketFlag, Question, RCODE, TYPE, header_buffer};
 
-use super::way::{self, Way};
+use super::probe::{self, Probe};
 
 const MOST_ADDRESSES: usize = 8;
 pub(super) const PORT: u16 = 53;
@@ -19,11 +20,11 @@ const MOST_SERVERS: usize = 4;
 /// The second is where systemd-resolved lists the servers behind its loopback stub.
 const SERVER_LISTS: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
 
-/// Asks `servers` over every way at once; with none, the system's servers and each link's gateway. Each answer goes
+/// Asks `servers` over every link at once; with none, the system's servers and each link's gateway. Each answer goes
 /// to `found` as it comes, with its link's name unless it is this machine's own. Fails if there was none.
 pub(super) fn look_up(
     host: &str,
-    ways: &[Way],
+    links: &[Link],
     servers: &[SocketAddr],
     intercepting: bool,
     mut found: impl FnMut(Option<&str>, Vec<IpAddr>),
@@ -39,19 +40,19 @@ pub(super) fn look_up(
     }
     let shared = shared_servers(servers);
     let mut attempts = Vec::new();
-    for way in ways {
-        let gateways = way.gateways().filter(|_| servers.is_empty()).map(|ip| SocketAddr::new(ip, PORT));
-        let servers = shared.iter().copied().chain(gateways).filter(|server| way.reaches(server.ip()));
-        attempts.extend(servers.map(|server| (way.clone(), server)));
+    for link in links {
+        let gateways = link.gateways().filter(|_| servers.is_empty()).map(|ip| SocketAddr::new(ip, PORT));
+        let servers = shared.iter().copied().chain(gateways).filter(|server| link.reaches(server.ip()));
+        attempts.extend(servers.map(|server| (link.clone(), server)));
     }
     let host = host.to_owned();
     let mut outcome = Err("no link has a name server to ask".to_owned());
-    for (answer, link, server) in
-        way::race(attempts, move |(way, server)| (ask(&way, server, &host), way.link.name, server))
+    for (answer, name, server) in
+        probe::race(attempts, move |(link, server)| (ask(&link, server, &host), link.name, server))
     {
         match answer {
             Ok(addresses) => {
-                found(Some(&link), tidy(addresses));
+                found(Some(&name), tidy(addresses));
                 outcome = Ok(());
             }
             Err(error) => outcome = outcome.map_err(|_| format!("name server {}: {error}", server.ip())),
@@ -70,10 +71,10 @@ pub(super) fn shared_servers(configured: &[SocketAddr]) -> Vec<SocketAddr> {
 }
 
 /// Whether a name server gives any answer at all to a question about the root zone.
-pub(super) fn is_answering(way: &Way, server: SocketAddr) -> io::Result<bool> {
-    let socket = way.udp(server)?;
+pub(super) fn is_answering(link: &Link, server: SocketAddr) -> io::Result<bool> {
+    let socket = link.udp(server)?;
     socket.send(&query(rand::random(), &Name::new_unchecked(""), TYPE::SOA)?)?;
-    Ok(proxy::socket::receive_by(&socket, &mut [0; 512], Instant::now() + way.patience())?.is_some())
+    Ok(proxy::socket::receive_by(&socket, &mut [0; 512], Instant::now() + link.probe_timeout())?.is_some())
 }
 
 fn query(id: u16, name: &Name, kind: TYPE) -> io::Result<Vec<u8>> {
@@ -110,15 +111,15 @@ fn name_servers(text: &str) -> Vec<IpAddr> {
     servers.filter(|server| !server.is_loopback()).collect()
 }
 
-fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
-    let socket = way.udp(server)?;
+fn ask(link: &Link, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
+    let socket = link.udp(server)?;
     let name = Name::new(host).map_err(io::Error::other)?;
     let first_id: u16 = rand::random();
     let mut waiting = HashMap::new();
     for (id, kind) in [(first_id, TYPE::A), (first_id ^ 1, TYPE::AAAA)] {
         socket.send(waiting.entry(id).or_insert(query(id, &name, kind)?))?;
     }
-    let mut deadline = Instant::now() + way.patience();
+    let mut deadline = Instant::now() + link.probe_timeout();
     let (mut addresses, mut buffer) = (Vec::new(), [0; 1500]);
     while !waiting.is_empty() {
         let length = match proxy::socket::receive_by(&socket, &mut buffer, deadline) {
@@ -131,7 +132,7 @@ fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
         let Some(id) = header_buffer::id(&message).ok().filter(|id| waiting.contains_key(id)) else { continue };
         if header_buffer::has_flags(&message, PacketFlag::TRUNCATION).unwrap_or(false) {
             // Where TCP is blocked, the part that came may still hold an address.
-            message = ask_over_tcp(way, server, &waiting[&id]).unwrap_or(message);
+            message = ask_over_tcp(link, server, &waiting[&id]).unwrap_or(message);
         }
         if let Some(found) = read_answer(&message, host) {
             waiting.remove(&id);
@@ -139,17 +140,17 @@ fn ask(way: &Way, server: SocketAddr, host: &str) -> io::Result<Vec<IpAddr>> {
         }
         // Some modems never answer a question about IPv6.
         if !addresses.is_empty() {
-            deadline = deadline.min(Instant::now() + (way.patience() / 10).max(Duration::from_millis(200)));
+            deadline = deadline.min(Instant::now() + (link.probe_timeout() / 10).max(Duration::from_millis(200)));
         }
     }
     if addresses.is_empty() { Err(io::Error::other("it has no address for that name")) } else { Ok(addresses) }
 }
 
 /// Over TCP each message follows its length in two bytes (RFC 1035, 4.2.2).
-fn ask_over_tcp(way: &Way, server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
-    let socket = way.tcp(server)?;
+fn ask_over_tcp(link: &Link, server: SocketAddr, query: &[u8]) -> io::Result<Vec<u8>> {
+    let socket = link.tcp(server)?;
     socket.send(&[&(query.len() as u16).to_be_bytes(), query].concat())?;
-    socket.set_read_timeout(Some(way.patience()))?;
+    socket.set_read_timeout(Some(link.probe_timeout()))?;
     // One call waits for all of its bytes, so a server that trickles them cannot prolong the timeout.
     let read = |length| {
         let mut bytes = vec![0; length];

@@ -2,45 +2,64 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
-use config::{self, LinkEntry, RouterConfig};
-use model::{Carrier, Profile, UpDown, engine};
+use model::config::{LinkEntry, RouterConfig};
+use model::{Carrier, LinkDevice, Profile, Time, UpDown, engine};
 use tracing::info;
+use wildmatch::WildMatch;
 
 use super::quota::Quotas;
-use crate::Error;
-use crate::state::StateFolder;
 
-pub(super) const FILE: &str = "links.json";
 /// Links last seen working within this time of each other are taken to be equally sound.
 const EQUALLY_SOUND: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Link {
+pub struct Link {
     pub name: String,
     pub entry: LinkEntry,
     /// Absent if the entry has no interface, or none that exists.
-    pub device: Option<host::Link>,
+    pub device: Option<LinkDevice>,
     /// Turned off by command.
     pub off: bool,
     pub over_quota: bool,
 }
 
 impl Link {
-    pub fn new(entry: LinkEntry, device: Option<&host::Link>) -> Self {
+    pub fn new(entry: LinkEntry, device: Option<&LinkDevice>) -> Self {
         let name = device.map_or_else(|| entry.name.clone(), |device| entry.link_name(&device.name));
         Self { name, entry, device: device.cloned(), off: false, over_quota: false }
     }
 
     /// Whether it could carry packets, were it allowed to.
     pub fn is_ready(&self) -> bool {
-        self.device.as_ref().map_or(self.entry.interface.is_none(), host::Link::usable)
+        self.device.as_ref().map_or(self.entry.interface.is_none(), LinkDevice::usable)
     }
 
     pub fn is_allowed(&self) -> bool {
         !self.off && !self.over_quota
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.is_ready() && self.is_allowed()
+    }
+
+    /// How long the answer to a probe may take. A round trip at 2.4 kbit/s takes seconds.
+    pub fn probe_timeout(&self) -> Duration {
+        Duration::from_secs(if self.entry.profile == Profile::Iridium { 20 } else { 2 })
+    }
+
+    /// Whether it has an address of this one's family.
+    pub fn reaches(&self, address: IpAddr) -> bool {
+        self.device
+            .as_ref()
+            .is_none_or(|device| if address.is_ipv4() { device.v4.is_some() } else { device.v6.is_some() })
+    }
+
+    pub fn gateways(&self) -> impl Iterator<Item = IpAddr> {
+        let attachments = self.device.iter().flat_map(|device| [&device.v4, &device.v6]).flatten();
+        attachments.filter_map(|attachment| attachment.gateway)
     }
 
     /// Unbonded traffic takes the link for which this is least.
@@ -51,7 +70,7 @@ impl Link {
     /// Whether `word`, from a rule or a command, means this link.
     pub fn is_called(&self, word: &str) -> bool {
         let device = self.device.as_ref().map(|device| &device.name);
-        word == self.entry.name || [&self.name].into_iter().chain(device).any(|name| host::glob_matches(word, name))
+        word == self.entry.name || [&self.name].into_iter().chain(device).any(|name| WildMatch::new(word).matches(name))
     }
 
     pub fn settings(&self) -> model::LinkSettings {
@@ -92,49 +111,57 @@ impl Link {
     }
 }
 
+#[derive(Debug)]
+pub enum SwitchError {
+    NoSuchLink,
+    /// The link cannot come on alone, because this whole entry is off.
+    PatternIsOff(String),
+}
+
 /// When a link was last seen to work, and over what.
 struct Health {
     /// Forgotten once it is found not to.
-    worked: Option<Instant>,
+    worked: Option<Time>,
     carrier: Carrier,
 }
 
-pub(super) struct Links {
+#[derive(Default)]
+pub struct Links {
     /// What the host last reported.
-    pub devices: Vec<host::Link>,
+    pub devices: Vec<LinkDevice>,
     /// In the config's order.
     pub current: Vec<Link>,
     /// The names of links, and of whole entries, that were turned off.
     off: BTreeSet<String>,
     /// Those of them that come back on at this time, unless confirmed. They are not saved as off.
-    pub on_trial: BTreeMap<String, Instant>,
+    pub on_trial: BTreeMap<String, Time>,
     health: HashMap<String, Health>,
 }
 
 impl Links {
-    pub fn load(state: &mut StateFolder) -> Self {
-        Self {
-            devices: Vec::new(),
-            current: Vec::new(),
-            off: state.load(FILE),
-            on_trial: BTreeMap::new(),
-            health: HashMap::new(),
-        }
+    /// `off` is what [`Self::settled_off`] last gave.
+    pub fn new(off: BTreeSet<String>) -> Self {
+        Self { off, ..Self::default() }
+    }
+
+    /// The names that stay off after a restart.
+    pub fn settled_off(&self) -> Vec<&String> {
+        self.off.iter().filter(|name| !self.on_trial.contains_key(*name)).collect()
     }
 
     /// Works the links out afresh, and says whether any has changed.
-    pub fn refresh(&mut self, config: &RouterConfig, quotas: &Quotas) -> bool {
-        for (name, _) in self.on_trial.extract_if(.., |_, deadline| Instant::now() >= *deadline) {
+    pub fn refresh(&mut self, now: Time, config: &RouterConfig, quotas: &Quotas) -> bool {
+        for (name, _) in self.on_trial.extract_if(.., |_, deadline| now >= *deadline) {
             info!("link {name} is on again, since turning it off was not confirmed");
             self.off.remove(&name);
         }
-        let link = |(entry, device): (LinkEntry, Option<&host::Link>)| {
+        let link = |(entry, device): (LinkEntry, Option<&LinkDevice>)| {
             let link = Link::new(entry, device);
             let off = self.off.contains(&link.name) || self.off.contains(&link.entry.name);
             let over_quota = link.entry.quota.is_some_and(|quota| quotas.left(&link.entry.name, quota) == 0);
             Link { off, over_quota, ..link }
         };
-        let links: Vec<_> = pair(config, &self.devices).into_iter().map(link).collect();
+        let links: Vec<_> = pair_links(config, &self.devices).into_iter().map(link).collect();
         let ready =
             |links: &[Link]| links.iter().filter(|link| link.is_ready()).map(|link| link.name.clone()).collect();
         let (before, after): (BTreeSet<_>, BTreeSet<_>) = (ready(&self.current), ready(&links));
@@ -144,9 +171,9 @@ impl Links {
         std::mem::replace(&mut self.current, links) != self.current
     }
 
-    pub fn saw_working(&mut self, name: &str, carrier: Option<Carrier>) {
+    pub fn saw_working(&mut self, now: Time, name: &str, carrier: Option<Carrier>) {
         let carrier = carrier.or(self.carrier(name)).unwrap_or_default();
-        self.health.insert(name.to_owned(), Health { worked: Some(Instant::now()), carrier });
+        self.health.insert(name.to_owned(), Health { worked: Some(now), carrier });
     }
 
     pub fn doubt(&mut self, name: &str) {
@@ -155,12 +182,12 @@ impl Links {
         }
     }
 
-    fn worked(&self, name: &str) -> Option<Instant> {
+    fn worked(&self, name: &str) -> Option<Time> {
         self.health.get(name)?.worked
     }
 
-    pub fn works(&self, name: &str) -> bool {
-        self.worked(name).is_some_and(|time| time.elapsed() < EQUALLY_SOUND)
+    pub fn works(&self, now: Time, name: &str) -> bool {
+        self.worked(name).is_some_and(|time| now - time < EQUALLY_SOUND)
     }
 
     /// What the link last worked over.
@@ -170,9 +197,7 @@ impl Links {
 
     /// The links that may carry unbonded traffic. That has no queue of ours, so it would bury a very slow link.
     pub fn fit_for_direct(&self) -> impl Iterator<Item = &Link> {
-        self.current
-            .iter()
-            .filter(|link| link.is_ready() && link.is_allowed() && link.entry.profile != Profile::Iridium)
+        self.current.iter().filter(|link| link.is_usable() && link.entry.profile != Profile::Iridium)
     }
 
     /// The links that may carry unbonded traffic, best first: those most lately seen working, by tier and cost.
@@ -191,31 +216,20 @@ impl Links {
     }
 
     /// The links that a command's `word` means.
-    pub fn called(&self, word: &str) -> Result<Vec<&Link>, Error> {
+    pub fn called(&self, word: &str) -> Result<Vec<&Link>, SwitchError> {
         let called: Vec<_> = self.current.iter().filter(|link| link.is_called(word)).collect();
         if called.is_empty() && !self.off.contains(word) {
-            let names = || self.current.iter().map(|link| link.name.as_str());
-            let advice = match config::nearest(word, names()) {
-                Some(right) => format!("did you mean {right}?"),
-                None => "`hawser status` lists them".to_owned(),
-            };
-            return Err(Error::Refused(format!("there is no link called {word}; {advice}")));
+            return Err(SwitchError::NoSuchLink);
         }
         Ok(called)
     }
 
-    pub fn switch(
-        &mut self,
-        word: &str,
-        on: bool,
-        trial: Option<Duration>,
-        state: &mut StateFolder,
-    ) -> Result<(), Error> {
+    pub fn switch(&mut self, now: Time, word: &str, on: bool, trial: Option<Duration>) -> Result<(), SwitchError> {
         let called = self.called(word)?;
         let is_held =
             |link: &&&Link| word != link.entry.name && link.entry.is_pattern() && self.off.contains(&link.entry.name);
         if let Some(link) = called.iter().find(is_held).filter(|_| on) {
-            return Err(Error::Refused(format!("all of {0} is off; run `hawser link '{0}' on`", link.entry.name)));
+            return Err(SwitchError::PatternIsOff(link.entry.name.clone()));
         }
         // An entry's name also covers its interfaces that are yet to come.
         let name = |link: &Link| if word == link.entry.name && !on { word.to_owned() } else { link.name.clone() };
@@ -226,36 +240,22 @@ impl Links {
                 self.off.remove(&name);
                 continue;
             }
-            self.on_trial.extend(trial.filter(|_| !was_settled_off).map(|time| (name.clone(), Instant::now() + time)));
+            self.on_trial.extend(trial.filter(|_| !was_settled_off).map(|time| (name.clone(), now + time)));
             self.off.insert(name);
         }
-        self.save(state);
         info!("link {word} was turned {}", if on { "on" } else { "off" });
         Ok(())
-    }
-
-    /// Says whether any link was on trial.
-    pub fn confirm(&mut self, state: &mut StateFolder) -> bool {
-        let any = !std::mem::take(&mut self.on_trial).is_empty();
-        if any {
-            self.save(state);
-        }
-        any
-    }
-
-    fn save(&self, state: &mut StateFolder) {
-        state.save(FILE, &Vec::from_iter(self.off.iter().filter(|name| !self.on_trial.contains_key(*name))));
     }
 }
 
 /// The interfaces that the host should follow.
-pub(super) fn patterns(config: &RouterConfig) -> Vec<String> {
+pub fn link_patterns(config: &RouterConfig) -> Vec<String> {
     config.links.iter().filter_map(|link| Some(link.interface.as_ref()?.0.clone())).collect()
 }
 
 /// Gives each interface to the entry that names it, or else to the first whose pattern it fits.
 /// An entry that gets none still appears once, to be shown as absent.
-pub(super) fn pair<'a>(config: &RouterConfig, devices: &'a [host::Link]) -> Vec<(LinkEntry, Option<&'a host::Link>)> {
+pub fn pair_links<'a>(config: &RouterConfig, devices: &'a [LinkDevice]) -> Vec<(LinkEntry, Option<&'a LinkDevice>)> {
     let devices = || devices.iter().filter(|device| !config.lan.iter().any(|lan| lan.matches(&device.name)));
     if config.links.is_empty() {
         return devices()
@@ -263,7 +263,7 @@ pub(super) fn pair<'a>(config: &RouterConfig, devices: &'a [host::Link]) -> Vec<
             .map(|device| (LinkEntry::found(&device.name), Some(device)))
             .collect();
     }
-    let owner = |device: &host::Link| {
+    let owner = |device: &LinkDevice| {
         let fitting =
             config.links.iter().filter(|entry| entry.interface.as_ref().is_some_and(|i| i.matches(&device.name)));
         fitting.min_by_key(|entry| entry.is_pattern()).map(|entry| &entry.name)

@@ -5,19 +5,19 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
-use std::time::Instant;
 
-pub(super) const FILE: &str = "hubs.json";
+use model::Time;
+
 /// For each name in one address family: those trusted, and those offered to one link.
 const MOST_ADDRESSES: usize = 4;
 
 /// By name, the most lately proved first.
-pub(super) type Trusted = BTreeMap<String, Vec<IpAddr>>;
+pub type Trusted = BTreeMap<String, Vec<IpAddr>>;
 
 struct Offer {
     address: IpAddr,
-    first_made: Instant,
-    last_made: Instant,
+    first_made: Time,
+    last_made: Time,
 }
 
 /// What one link knows of one name.
@@ -34,7 +34,7 @@ impl View {
 }
 
 #[derive(Default)]
-pub(super) struct AddressBook {
+pub struct AddressBook {
     pub trusted: Trusted,
     /// By name, then by link.
     views: HashMap<String, BTreeMap<String, View>>,
@@ -91,7 +91,7 @@ impl AddressBook {
         distinct(likeliest.chain(trusted.iter().copied()).chain(offered()).chain(vouched))
     }
 
-    pub fn offer(&mut self, now: Instant, name: &str, link: &str, addresses: &[IpAddr]) {
+    pub fn offer(&mut self, now: Time, name: &str, link: &str, addresses: &[IpAddr]) {
         let offers = &mut self.views.entry(name.to_owned()).or_default().entry(link.to_owned()).or_default().offers;
         for &address in addresses {
             if let Some(offer) = offers.iter_mut().find(|offer| offer.address == address) {
@@ -109,7 +109,7 @@ impl AddressBook {
     }
 
     /// Each link that got an answer since `began` forgets the offers that were not repeated.
-    pub fn lookup_ended(&mut self, name: &str, began: Instant) {
+    pub fn lookup_ended(&mut self, name: &str, began: Time) {
         for view in self.views.get_mut(name).into_iter().flat_map(BTreeMap::values_mut) {
             if view.offers.iter().any(|offer| offer.last_made >= began) {
                 view.offers.retain(|offer| offer.last_made >= began);
@@ -118,7 +118,7 @@ impl AddressBook {
     }
 
     /// A link that sends to `address` last heard the hub at `heard`. Says whether the address is newly trusted.
-    pub fn authenticated(&mut self, name: &str, link: &str, address: IpAddr, heard: Instant) -> bool {
+    pub fn authenticated(&mut self, name: &str, link: &str, address: IpAddr, heard: Time) -> bool {
         let is_new = !self.trusted(name).contains(&address);
         // What was heard before the offer came from some other address.
         let was_offered = |offer: &Offer| offer.address == address && offer.first_made <= heard;
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_portals_answer_stays_on_its_link_behind_what_is_trusted() {
-        let ([hub, _, hub_v6, portal], now) = (addresses(), Instant::now());
+        let ([hub, _, hub_v6, portal], now) = (addresses(), Time::ZERO);
         let mut book = AddressBook::default();
         book.offer(now, "hub", "marina", &[portal]);
         book.offer(now, "hub", "lte", &[hub, hub_v6]);
@@ -166,7 +166,7 @@ mod tests {
 
     #[test]
     fn a_trusted_address_gives_way_only_to_one_at_which_the_hub_authenticates() {
-        let ([old, new, hub_v6, _], before) = (addresses(), Instant::now());
+        let ([old, new, hub_v6, _], before) = (addresses(), Time::ZERO);
         let now = before + Duration::from_secs(1);
         let mut book = AddressBook::new([("hub".into(), vec![old, hub_v6])].into());
         book.offer(now, "hub", "lte", &[new]);

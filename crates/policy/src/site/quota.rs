@@ -1,28 +1,18 @@
 //! Counts each metered link's wire bytes against its quota, across restarts and billing days.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use config::{LinkEntry, Quota};
 use jiff::ToSpan;
 use jiff::civil::Date;
-use model::{Cycle, Interface, status};
+use model::config::{LinkEntry, Quota};
+use model::{Cycle, Interface, Time, status};
 use serde::{Deserialize, Serialize};
 
-use crate::state::StateFolder;
-
-const FILE: &str = "quota.json";
 /// A crash loses at most this long, or a hundredth of a quota, from the count. Saving more often wears out flash.
 const SAVE_EVERY: Duration = Duration::from_secs(60);
-/// A clock that shows an earlier year has not been set.
-const FIRST_REAL_YEAR: i16 = 2024;
 /// Accounts of links that have left the config are kept, in case they return, until there are this many.
 const MOST_ACCOUNTS: usize = 256;
-
-/// Today in UTC, if the clock has been set.
-pub(super) fn today() -> Option<Date> {
-    Some(jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date()).filter(|date| date.year() >= FIRST_REAL_YEAR)
-}
 
 /// The first billing day after `date`. In a short month that may be its last day.
 fn next_billing_day(date: Date, quota: Quota) -> Date {
@@ -43,7 +33,7 @@ fn next_day_of_month(date: Date, day: i8) -> Date {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-struct Account {
+pub struct Account {
     used_bytes: u64,
     /// The latest date on which the account was looked at, as `YYYY-MM-DD`.
     as_of: Option<String>,
@@ -73,7 +63,7 @@ type Sign<'a> = &'a dyn Fn(&LinkEntry, &str, &Account) -> bool;
 
 /// What the bond and the kernel have counted on one link, from any origin.
 #[derive(Clone, Copy)]
-pub(super) struct Reading<'a> {
+pub struct Reading<'a> {
     pub bond: Option<u64>,
     /// With the device's name.
     pub device: Option<(&'a str, u64)>,
@@ -105,19 +95,31 @@ impl Meter {
     }
 }
 
-pub(super) struct Quotas {
-    /// By the name of the config's entry, since a modem may come back under another device name.
-    accounts: BTreeMap<String, Account>,
+/// By the name of the config's entry, since a modem may come back under another device name.
+pub type Accounts = BTreeMap<String, Account>;
+
+pub struct Quotas {
+    accounts: Accounts,
     /// By link, for every link seen, whether metered or not: a reload may give it a quota.
     meters: HashMap<String, Meter>,
     changed: bool,
     urgent: bool,
-    saved: Instant,
+    saved: Time,
 }
 
 impl Quotas {
-    pub fn load(state: &mut StateFolder) -> Self {
-        Self { accounts: state.load(FILE), meters: [].into(), changed: false, urgent: false, saved: Instant::now() }
+    pub fn new(now: Time, accounts: Accounts) -> Self {
+        Self { accounts, meters: HashMap::new(), changed: false, urgent: false, saved: now }
+    }
+
+    /// The accounts, if they have changed and should be saved now. With `at_once`, any change is enough.
+    pub fn poll_save(&mut self, now: Time, at_once: bool) -> Option<&Accounts> {
+        if !at_once && !self.urgent && now - self.saved < SAVE_EVERY {
+            return None;
+        }
+        (self.urgent, self.saved) = (false, now);
+        self.accounts.values_mut().for_each(|account| account.unsaved_bytes = 0);
+        std::mem::take(&mut self.changed).then_some(&self.accounts)
     }
 
     /// Gives each metered entry the account that it had under an earlier name or interface.
@@ -203,23 +205,9 @@ impl Quotas {
         self.accounts.get(name).map_or(0, |account| account.used_bytes)
     }
 
-    pub fn status(&self, name: &str, quota: Quota) -> status::Quota {
-        let resets = today().map(|today| next_billing_day(today, quota).to_string());
+    pub fn status(&self, name: &str, quota: Quota, today: Option<Date>) -> status::Quota {
+        let resets = today.map(|today| next_billing_day(today, quota).to_string());
         status::Quota { used_bytes: self.used(name), limit_bytes: quota.bytes, resets }
-    }
-
-    pub fn save_if_due(&mut self, state: &mut StateFolder) {
-        if self.urgent || self.saved.elapsed() >= SAVE_EVERY {
-            self.save(state);
-        }
-    }
-
-    pub fn save(&mut self, state: &mut StateFolder) {
-        if self.changed {
-            state.save(FILE, &self.accounts);
-            self.accounts.values_mut().for_each(|account| account.unsaved_bytes = 0);
-        }
-        (self.changed, self.urgent, self.saved) = (false, false, Instant::now());
     }
 }
 
@@ -241,9 +229,7 @@ mod tests {
     }
 
     fn stored(accounts: &str) -> Quotas {
-        let dir = tempfile::tempdir().unwrap();
-        std::fs::write(dir.path().join(FILE), format!(r#"{{"version": 1, "state": {accounts}}}"#)).unwrap();
-        Quotas::load(&mut StateFolder::lock(dir.path()).unwrap())
+        Quotas::new(Time::ZERO, serde_json::from_str(accounts).unwrap())
     }
 
     #[test]

@@ -1,33 +1,25 @@
 //! The router's part of its status.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use config::HubEntry;
-use model::engine::Snapshot;
+use jiff::civil::Date;
+use model::config::HubEntry;
 use model::status::{self, Code, LimitCode, LinkState, Reason, State, Status, Warning};
 use model::units::{Period, Size};
-use model::{Carrier, CarrierChoice, Role};
+use model::{Carrier, CarrierChoice, Role, Time};
 
 use super::Site;
 use super::links::Link;
-use crate::report::{History, describe};
 
 /// A hub that has been silent for less than this may only be starting, or changing links.
 const WORTH_A_WARNING: Duration = Duration::from_secs(3);
 
 impl Site {
-    pub(super) fn describe(&self, snapshot: &Snapshot, history: &History, status: &mut Status) {
+    /// Adds what the site knows to a status that holds what the data path reported.
+    pub fn describe(&self, now: Time, today: Option<Date>, status: &mut Status) {
         let config = &self.config;
-        if let Some(session) = snapshot.sessions.first() {
-            status.bond = describe::bond(Role::Router, session, history, snapshot.busy);
-            status.devices = describe::devices(session);
-            if snapshot.hub_is_busy && session.reachable {
-                let message = "the hub's processor: its data path has no time to spare".into();
-                status.bond.limit = Some(status::Limit { code: LimitCode::Processor, message });
-            }
-        }
         let running = std::mem::take(&mut status.bond.links);
-        status.bond.links = self.links.current.iter().map(|link| self.describe_link(link, &running)).collect();
+        status.bond.links = self.links.current.iter().map(|link| self.describe_link(link, &running, today)).collect();
         let hub = &config.hubs[self.hubs.index];
         status.hub = Some(status::Hub {
             endpoint: hub.endpoint.to_string(),
@@ -38,18 +30,18 @@ impl Site {
         });
         (status.role, status.engine, status.name) = (Role::Router, config.engine, config.name.clone());
         (status.state, status.intercepting) = (self.state(), self.intercepting);
-        let warnings = self.warnings(status);
+        let warnings = self.warnings(now, status);
         status.warnings.extend(warnings);
     }
 
-    fn describe_link(&self, link: &Link, running: &[status::Link]) -> status::Link {
+    fn describe_link(&self, link: &Link, running: &[status::Link], today: Option<Date>) -> status::Link {
         let running = running.iter().find(|described| described.name == link.name).filter(|_| link.is_ready());
         let mut described = status::Link {
             name: link.name.clone(),
             interface: link.device.as_ref().map(|device| device.name.clone()),
             tier: link.entry.tier,
             metered: link.entry.is_metered(),
-            quota: link.entry.quota.map(|quota| self.quotas.status(&link.entry.name, quota)),
+            quota: link.entry.quota.map(|quota| self.quotas.status(&link.entry.name, quota, today)),
             ..running.cloned().unwrap_or_default()
         };
         match &link.device {
@@ -67,15 +59,12 @@ impl Site {
     }
 
     /// A cause hides its symptoms: no links hide a silent hub, which hides each link's silence.
-    fn warnings(&self, status: &Status) -> Vec<Warning> {
-        let mut warnings = Vec::from_iter(self.hub_warning(status));
-        warnings.extend(self.spare_warnings().chain(self.choice_warning(status)));
+    fn warnings(&self, now: Time, status: &Status) -> Vec<Warning> {
+        let mut warnings = Vec::from_iter(self.hub_warning(now, status));
+        warnings.extend(self.spare_warnings().chain(self.direct_warning(now, status)));
         warnings.extend(self.links.on_trial.iter().map(|(name, deadline)| {
-            Code::LinkOnTrial.about(name, format!("link {name} comes back on in {}", time_until(*deadline)))
+            Code::LinkOnTrial.about(name, format!("link {name} comes back on in {}", Period(*deadline - now)))
         }));
-        if let (Some(address), Some(error)) = (self.config.proxy, &self.proxy_obstacle) {
-            warnings.push(Code::NotListening.about("proxy", format!("cannot serve the proxy on {address}: {error}")));
-        }
         let settled = self.hubs.silent_since.is_none() && status.uptime_s >= WORTH_A_WARNING.as_secs();
         for (link, described) in self.links.current.iter().zip(&status.bond.links) {
             warnings.extend(link_warning(link, described).filter(|_| settled));
@@ -95,11 +84,11 @@ impl Site {
         warnings
     }
 
-    fn choice_warning(&self, status: &Status) -> Option<Warning> {
-        let choice = self.choice?;
+    fn direct_warning(&self, now: Time, status: &Status) -> Option<Warning> {
+        let choice = self.direct?;
         let outage = if choice.has_begun { "until a hub answers" } else { "in the next outage of the hub" };
         let limit =
-            choice.until.map(|until| format!(", for at most {} from now", time_until(until))).unwrap_or_default();
+            choice.until.map(|until| format!(", for at most {} from now", Period(until - now))).unwrap_or_default();
         Some(match choice.direct {
             true if choice.has_begun && status.state != State::Direct => Code::DirectOn
                 .says(format!("traffic may leave unencrypted {outage}{limit}, but no link is fit for that")),
@@ -140,13 +129,13 @@ impl Site {
         })
     }
 
-    fn hub_warning(&self, status: &Status) -> Option<Warning> {
+    fn hub_warning(&self, now: Time, status: &Status) -> Option<Warning> {
         if let Some(warning) = self.no_links_warning() {
             return Some(warning);
         }
         let hub = &self.config.hubs[self.hubs.index];
         let endpoint = hub.endpoint.to_string();
-        let Some(silent) = self.hubs.silent_since.map(|since| since.elapsed()) else {
+        let Some(silent) = self.hubs.silent_since.map(|since| now - since) else {
             let first = &self.abandoned_hub()?.endpoint;
             let message = format!("the hub at {endpoint} is in use, since that at {first} did not answer");
             return Some(Code::HubFailedOver.about(&endpoint, message));
@@ -165,10 +154,6 @@ impl Site {
             None
         }
     }
-}
-
-fn time_until(deadline: Instant) -> Period {
-    Period(deadline.saturating_duration_since(Instant::now()))
 }
 
 fn link_warning(link: &Link, described: &status::Link) -> Option<Warning> {

@@ -1,0 +1,78 @@
+//! What the firewall and the routes should be, from the site's rules and state.
+
+use config::{Match, Rule};
+use model::status::State;
+use model::{EngineKind, Interface, Protocol, WithoutHub};
+use policy::site::{Link, Site, link_patterns};
+
+pub(super) fn host_state(site: &Site) -> host::Desired {
+    let config = &site.config;
+    let links = link_patterns(config);
+    if !site.intercepting {
+        return host::Desired { links, scope: host::Scope::Watch };
+    }
+    let names = |interfaces: &[Interface]| interfaces.iter().map(|interface| interface.0.clone()).collect();
+    let blocks = config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), rule.block?)));
+    let confinements =
+        config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), interfaces_of(site, rule.links.as_ref()?))));
+    // A link that was turned off stays within reach of a bypass that names it, for its modem's page.
+    let bypasses = config.bypasses.iter().map(|bypass| {
+        let macs = bypass.macs.iter().map(|mac| mac.0).collect();
+        let link = bypass.link.as_ref().map(|word| interfaces_of(site, std::slice::from_ref(word)));
+        (host::Traffic { macs, ..traffic(&bypass.traffic) }, link)
+    });
+    let intercept = host::Intercept {
+        lan: names(&config.lan),
+        isolated: names(&config.isolated),
+        mode: match site.state() {
+            State::Direct => host::Mode::Direct,
+            State::Blocked => host::Mode::Block,
+            _ => host::Mode::Bond,
+        },
+        fail_closed: config.without_hub != WithoutHub::Direct,
+        ipv6: site.hubs.ipv6.unwrap_or(false),
+        exits: exits(site),
+        blocks: blocks.collect(),
+        engine_blocks: config.engine == EngineKind::Bond,
+        bypasses: bypasses.collect(),
+        confinements: confinements.collect(),
+    };
+    host::Desired { links, scope: host::Scope::Intercept(intercept) }
+}
+
+/// Connections leave a link that is dearer than the best, so that an outage's end is also the end of its bill.
+fn exits(site: &Site) -> Vec<host::Exit> {
+    let ranked = site.links.ranked_for_direct();
+    let best = ranked.first().map(|link| link.price());
+    let exit = |link: &Link| {
+        let interface = link.device.as_ref()?.name.clone();
+        Some(host::Exit { interface, keeps_connections: Some(link.price()) <= best })
+    };
+    ranked.iter().filter_map(|link| exit(link)).collect()
+}
+
+/// The interfaces of the links that any of these words mean.
+fn interfaces_of(site: &Site, words: &[String]) -> Vec<String> {
+    let called = site.links.current.iter().filter(|link| words.iter().any(|word| link.is_called(word)));
+    called.filter_map(|link| Some(link.device.as_ref()?.name.clone())).collect()
+}
+
+fn rule_traffic(rule: &Rule) -> host::Traffic {
+    host::Traffic { dscp: rule.dscp.clone(), ..traffic(&rule.traffic) }
+}
+
+fn traffic(conditions: &Match) -> host::Traffic {
+    let numbers = |protocol: &Protocol| match protocol {
+        Protocol::Tcp => &[libc::IPPROTO_TCP][..],
+        Protocol::Udp => &[libc::IPPROTO_UDP],
+        Protocol::Icmp => &[libc::IPPROTO_ICMP, libc::IPPROTO_ICMPV6],
+    };
+    host::Traffic {
+        protocols: conditions.protocols.iter().flat_map(numbers).map(|&number| number as u8).collect(),
+        sources: conditions.sources.clone(),
+        destinations: conditions.destinations.clone(),
+        ports: conditions.ports.clone(),
+        interfaces: conditions.interfaces.iter().map(|interface| interface.0.clone()).collect(),
+        ..host::Traffic::default()
+    }
+}

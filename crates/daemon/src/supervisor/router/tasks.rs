@@ -1,0 +1,89 @@
+//! Runs the policy's probes, each on a thread of its own, so that the supervisor never waits on a network.
+
+use std::net::IpAddr;
+use std::sync::mpsc::Sender;
+use std::{io, thread};
+
+use config::HubEntry;
+use policy::site::link_check::{Evidence, Outcome, Target};
+use policy::site::{HubProbe, Link, Purpose, Site};
+
+use super::probe::{self, Probe};
+use super::{resolve, survey};
+use crate::{supervisor, system};
+
+pub(in crate::supervisor) enum Event {
+    DevicesChanged,
+    /// One answer for a hub's name, over this link or from the machine itself.
+    Addresses {
+        host: String,
+        link: Option<String>,
+        addresses: Vec<IpAddr>,
+    },
+    LookedUp {
+        host: String,
+        failure: Option<String>,
+    },
+    Surveyed(Purpose, Vec<(HubEntry, bool)>),
+    LinksChecked(Box<Outcome>),
+}
+
+/// Says whether the thread started.
+fn spawn(events: &Sender<supervisor::Event>, work: impl FnOnce(&dyn Fn(Event)) + Send + 'static) -> bool {
+    let events = events.clone();
+    let run = move || work(&|event| drop(events.send(supervisor::Event::Router(event))));
+    thread::Builder::new().name("probe".into()).spawn(run).is_ok()
+}
+
+pub(super) fn start_those_due(site: &mut Site, events: &Sender<supervisor::Event>) {
+    let now = system::now();
+    for probe in site.poll_hub_probes(now) {
+        let (key, servers, intercepting) =
+            (site.config.private_key.clone(), site.config.name_servers.clone(), site.intercepting);
+        let started = match probe.clone() {
+            HubProbe::Lookup { host, links } => spawn(events, move |tell| {
+                let outcome = resolve::look_up(&host, &links, &servers, intercepting, |link, addresses| {
+                    tell(Event::Addresses { host: host.clone(), link: link.map(str::to_owned), addresses });
+                });
+                tell(Event::LookedUp { host, failure: outcome.err() });
+            }),
+            HubProbe::Survey { purpose, engine, hubs } => spawn(events, move |tell| {
+                let mut tried = Vec::new();
+                for (hub, routes) in hubs {
+                    let answered = survey::answers(engine, &key, &hub, &routes);
+                    tried.push((hub, answered));
+                    if answered && purpose == Purpose::Failover {
+                        break;
+                    }
+                }
+                tell(Event::Surveyed(purpose, tried));
+            }),
+        };
+        if !started {
+            site.hubs.handle_unsent(&probe);
+        }
+    }
+    if let Some(round) = site.poll_link_check(now) {
+        let servers = site.config.name_servers.clone();
+        site.link_check.task.running = spawn(events, move |tell| {
+            // A kernel that cannot list its flows leaves the other evidence.
+            let flows = host::unbonded::flows().unwrap_or_default();
+            let call_all =
+                |calls| probe::race(calls, |(link, target)| (call(&link, target), link.name)).iter().collect();
+            tell(Event::LinksChecked(Box::new(round.run(&flows, &resolve::shared_servers(&servers), call_all))));
+        });
+    }
+}
+
+fn call(link: &Link, target: Target) -> Evidence {
+    let outcome = match target {
+        Target::Port(port) => link.tcp(port).map(|_| true),
+        Target::NameServer(server) => resolve::is_answering(link, server),
+        Target::Host(host) => link.ping(host),
+    };
+    match outcome {
+        Ok(true) => Evidence::Answered,
+        Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Evidence::Refused,
+        _ => Evidence::None,
+    }
+}

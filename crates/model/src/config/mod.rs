@@ -1,0 +1,115 @@
+//! What a config file says, once it has been read and checked.
+
+mod link;
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+pub use self::link::{LinkEntry, Quota};
+use crate::engine::{Forward, HubTarget, RouterGrant};
+use crate::{
+    Endpoint, EngineKind, GateKey, Interface, Limits, Mac, Options, Priority, Protocol, PublicKey, SecretKey,
+    WithoutHub,
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RouterConfig {
+    pub engine: EngineKind,
+    /// With the `mptcp` engine: servers that speak MPTCP themselves are reached without the hub.
+    pub mptcp_direct: bool,
+    pub name: Option<String>,
+    pub private_key: SecretKey,
+    /// In order of preference; never empty.
+    pub hubs: Vec<HubEntry>,
+    pub lan: Vec<Interface>,
+    /// Those of the LAN whose devices reach only the internet, and the router's DHCP and DNS.
+    pub isolated: Vec<Interface>,
+    /// Empty for every interface that has a default route.
+    pub links: Vec<LinkEntry>,
+    pub options: Options,
+    pub without_hub: WithoutHub,
+    /// How long a hub may be silent before the next is tried and `without_hub` applies.
+    pub failover: Duration,
+    pub rules: Vec<Rule>,
+    pub bypasses: Vec<Bypass>,
+    pub forwards: Vec<Forward>,
+    pub proxy: Option<SocketAddr>,
+    /// Leaves routes and the firewall alone, even as root.
+    pub proxy_only: bool,
+    /// Asked for the hubs' addresses, in place of the system's name servers.
+    pub name_servers: Vec<SocketAddr>,
+    pub limits: Limits,
+    pub core: Option<usize>,
+    pub web: WebConfig,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HubEntry {
+    pub endpoint: Endpoint,
+    pub public_key: PublicKey,
+    pub invitation_key: GateKey,
+}
+
+impl HubEntry {
+    pub fn target(&self, addresses: Vec<SocketAddr>) -> HubTarget {
+        HubTarget { key: self.public_key, gate: self.invitation_key.clone(), addresses }
+    }
+}
+
+/// Traffic matches if it meets every condition; an empty list is no condition.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Match {
+    pub protocols: Vec<Protocol>,
+    pub ports: Vec<RangeInclusive<u16>>,
+    pub sources: Vec<IpNet>,
+    pub destinations: Vec<IpNet>,
+    pub interfaces: Vec<Interface>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub traffic: Match,
+    pub dscp: Vec<u8>,
+    pub priority: Option<Priority>,
+    pub replicate: Option<bool>,
+    /// Links' names, each of which may end in `*`.
+    pub links: Option<Vec<String>>,
+    pub block: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bypass {
+    pub traffic: Match,
+    pub macs: Vec<Mac>,
+    /// A link's name, which may end in `*`.
+    pub link: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HubConfig {
+    pub engine: EngineKind,
+    pub private_key: SecretKey,
+    /// Where routers reach this hub, which behind a NAT is not where it listens.
+    pub endpoint: Endpoint,
+    pub listen: SocketAddr,
+    /// Destinations opened to routers, though private; and those closed, though public.
+    pub allow: Vec<IpNet>,
+    pub deny: Vec<IpNet>,
+    /// For each router.
+    pub limits: Limits,
+    pub core: Option<usize>,
+    pub web: WebConfig,
+    pub routers: Vec<RouterGrant>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct WebConfig {
+    pub enabled: bool,
+    /// Without one, a port on loopback is used.
+    pub listen: Option<SocketAddr>,
+    /// The names by which a browser may ask for the page, besides `localhost` and any IP address.
+    pub hosts: Vec<String>,
+}
