@@ -17,12 +17,12 @@ pub(crate) struct Profile {
     pub ack_delay_bounds: (f64, f64),
     /// The longest wait after a short packet. None follows it, but a server's reply may come in time to share a packet.
     pub short_ack_delay: f64,
-    /// An acknowledgement is not overdue until it has had the time of this many full packets, in which it may ride,
-    /// and this many variations of the round trip, up to these shares of the smoothed and the least round trip.
-    pub ack_carrier_packets: f64,
+    /// Whether an acknowledgement is allowed a full packet's time, since it may ride in one or wait behind one.
+    pub ack_takes_packet_time: bool,
+    /// It is also allowed this many variations of the round trip, up to these shares of the smoothed and the least one.
     pub ack_variations: f64,
     pub ack_variation_limit: (f64, f64),
-    /// It also has the time of two packets, up to this long, if that is more than those variations.
+    /// The time of two packets, up to this long, takes the place of those variations if it is more.
     pub ack_queue_limit: f64,
     /// Between probes when there is no traffic. It is inside the usual 30-60 s for which a NAT keeps a mapping.
     pub idle_probe_interval: f64,
@@ -77,7 +77,7 @@ const BROADBAND: Profile = Profile {
     ack_delay_packets: 0.0,
     ack_delay_bounds: (0.001, 0.008),
     short_ack_delay: f64::INFINITY,
-    ack_carrier_packets: 0.0,
+    ack_takes_packet_time: false,
     ack_variations: 4.0,
     ack_variation_limit: (2.0, 0.0),
     ack_queue_limit: 3.0,
@@ -112,7 +112,7 @@ const NARROWBAND: Profile = Profile {
     ack_delay_packets: 1.1,
     ack_delay_bounds: (0.1, f64::INFINITY),
     short_ack_delay: 0.3,
-    ack_carrier_packets: 1.0,
+    ack_takes_packet_time: true,
     ack_variations: 2.0,
     ack_variation_limit: (0.0, 0.25),
     ack_queue_limit: 0.0,

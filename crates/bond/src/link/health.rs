@@ -113,7 +113,8 @@ impl Link {
         let limit = profile.ack_variation_limit.0 * rtt.smoothed + profile.ack_variation_limit.1 * rtt.min();
         let variation = (profile.ack_variations * rtt.variation).min(limit);
         let queue = (2.0 * packet_time).min(profile.ack_queue_limit);
-        self.ack_delay(size) + profile.ack_carrier_packets * packet_time + variation.max(floor).max(queue)
+        let sending = if profile.ack_takes_packet_time { packet_time } else { 0.0 };
+        self.ack_delay(size) + sending + variation.max(floor).max(queue)
     }
 
     pub fn probe_timeout(&self) -> f64 {
@@ -276,4 +277,11 @@ impl Link {
         let idle = self.idle_interval().map(|interval| quiet_since.plus_seconds(interval));
         earliest(eager.map(|interval| asked.plus_seconds(interval)), idle).filter(|_| !given_up)
     }
+}
+
+#[test]
+fn a_link_whose_peer_claims_empty_packets_keeps_its_timeout() {
+    let settings = crate::LinkSettings { max_packet: 0, overhead: 0, ..crate::LinkSettings::new("wan") };
+    let timeout = Link::new(crate::LinkId(0), Role::Hub, settings, &Default::default()).probe_timeout();
+    assert!((0.25..4.0).contains(&timeout), "{timeout}");
 }
