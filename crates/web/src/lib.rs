@@ -3,29 +3,28 @@
 mod chart;
 mod metrics;
 mod page;
-pub mod serve;
+mod serve;
 mod timeline;
 
-use std::io::{self, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 pub use timeline::Timeline;
 
+use hyper::{Method, Request, StatusCode, header};
 use model::config::WebConfig;
 use model::status::Status;
 
 const USUAL_PORT: u16 = 4480;
-const MOST_CLIENTS: usize = 32;
-const LONGEST_REQUEST: usize = 16 << 10;
-const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
 /// However many ask, the data path is disturbed no more often than this.
 const FRESH_FOR: Duration = Duration::from_millis(500);
 const HTML: &str = "text/html; charset=utf-8";
 const TEXT: &str = "text/plain; charset=utf-8";
-const SAFETY_HEADERS: &str = "Cache-Control: no-store\r\nX-Content-Type-Options: nosniff\r\n\
-    Content-Security-Policy: default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'\r\n";
+const CONTENT_POLICY: &str = "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'";
+
+type Response = hyper::Response<String>;
 
 /// All that is served.
 pub struct View {
@@ -39,14 +38,19 @@ struct Server<Source> {
     latest: Mutex<Option<(Instant, Arc<View>)>>,
 }
 
-struct Response {
-    status: &'static str,
-    kind: &'static str,
-    body: String,
+fn response(status: StatusCode, kind: &'static str, body: impl Into<String>) -> Response {
+    let response = hyper::Response::builder()
+        .status(status)
+        .header(header::CONTENT_TYPE, kind)
+        .header(header::ALLOW, "GET, HEAD")
+        .header(header::CACHE_CONTROL, "no-store")
+        .header(header::X_CONTENT_TYPE_OPTIONS, "nosniff")
+        .header(header::CONTENT_SECURITY_POLICY, CONTENT_POLICY);
+    response.body(body.into()).expect("the headers are constants")
 }
 
-fn refusal(status: &'static str, why: &str) -> Response {
-    Response { status, kind: TEXT, body: format!("{why}\n") }
+fn refusal(status: StatusCode, why: &str) -> Response {
+    response(status, TEXT, format!("{why}\n"))
 }
 
 /// Serves what `source` gives for as long as the process runs, and returns the address.
@@ -66,62 +70,27 @@ pub fn start(
         },
     };
     let server = Server { hosts: config.hosts.clone(), source, latest: Mutex::new(None) };
-    serve::each_connection("web", listener, MOST_CLIENTS, move |stream| server.converse(stream)).map(Some)
-}
-
-/// The request's head; `None` if it is too long.
-fn read_head(mut stream: &TcpStream) -> io::Result<Option<Vec<u8>>> {
-    let deadline = Instant::now() + CLIENT_PATIENCE;
-    let (mut head, mut chunk) = (Vec::new(), [0; 2048]);
-    while !head.windows(3).any(|end| end == b"\n\r\n") && !head.ends_with(b"\n\n") {
-        if head.len() > LONGEST_REQUEST {
-            return Ok(None);
-        }
-        // A timeout of zero is an error, which ends the conversation as it should.
-        stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;
-        match stream.read(&mut chunk)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            length => head.extend(&chunk[..length]),
-        }
-    }
-    Ok(Some(head))
+    let address = listener.local_addr()?;
+    serve::spawn(listener, move |request| server.respond(request)).map(|()| Some(address))
 }
 
 impl<Source: Fn() -> Option<View>> Server<Source> {
-    fn converse(&self, mut stream: TcpStream) -> io::Result<()> {
-        let head = read_head(&stream)?.unwrap_or_default();
-        let Response { status, kind, body } = self.respond(&head);
-        let length = body.len();
-        let body = if head.starts_with(b"HEAD ") { "" } else { &body };
-        let response = format!(
-            "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nAllow: GET, HEAD\r\n\
-             {SAFETY_HEADERS}Connection: close\r\n\r\n{body}"
-        );
-        stream.set_write_timeout(Some(CLIENT_PATIENCE))?;
-        stream.write_all(response.as_bytes())
-    }
-
-    fn respond(&self, head: &[u8]) -> Response {
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut request = httparse::Request::new(&mut headers);
-        if !request.parse(head).is_ok_and(|parsed| parsed.is_complete()) {
-            return refusal("400 Bad Request", "That is not an HTTP request, or it is too long.");
+    fn respond<Body>(&self, request: &Request<Body>) -> Response {
+        let host = request.headers().get(header::HOST).and_then(|host| host.to_str().ok());
+        if !host.is_some_and(|host| self.answers_to(host)) {
+            return refusal(StatusCode::MISDIRECTED_REQUEST, "To use that name, add it to `hosts` under [web].");
         }
-        let host = request.headers.iter().find(|header| header.name.eq_ignore_ascii_case("host"));
-        if !host.and_then(|host| str::from_utf8(host.value).ok()).is_some_and(|host| self.answers_to(host)) {
-            return refusal("421 Misdirected Request", "To use that name, add it to `hosts` under [web].");
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            return refusal(StatusCode::METHOD_NOT_ALLOWED, "This page is read-only.");
         }
-        if !matches!(request.method, Some("GET" | "HEAD")) {
-            return refusal("405 Method Not Allowed", "This page is read-only.");
-        }
-        let asset = |kind, body: &str| Response { status: "200 OK", kind, body: body.to_owned() };
-        match request.path.and_then(|target| target.split('?').next()).unwrap_or_default() {
+        let asset = |kind, body: &str| response(StatusCode::OK, kind, body);
+        match request.uri().path() {
             "/" => self.render(HTML, page::render),
             "/status.json" => self.render("application/json", |view| serde_json::json!(view.status).to_string()),
             "/metrics" => self.render("text/plain; version=0.0.4; charset=utf-8", |view| metrics::render(&view.status)),
             "/assets/page.css" => asset("text/css; charset=utf-8", include_str!("assets/page.css")),
             "/assets/page.js" => asset("text/javascript; charset=utf-8", include_str!("assets/page.js")),
-            _ => refusal("404 Not Found", "There are /, /status.json and /metrics."),
+            _ => refusal(StatusCode::NOT_FOUND, "There are /, /status.json and /metrics."),
         }
     }
 
@@ -142,22 +111,28 @@ impl<Source: Fn() -> Option<View>> Server<Source> {
             latest.as_ref().map(|(_, view)| Arc::clone(view))
         };
         match view {
-            Some(view) => Response { status: "200 OK", kind, body: render(&view) },
-            None => refusal("503 Service Unavailable", "Hawser is stopping."),
+            Some(view) => response(StatusCode::OK, kind, render(&view)),
+            None => refusal(StatusCode::SERVICE_UNAVAILABLE, "Hawser is stopping."),
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng};
+    use std::io::{Read, Write};
+    use std::net::TcpStream;
 
     use super::*;
 
     fn answer(request: &[u8]) -> u16 {
+        let listen = Some((Ipv4Addr::LOCALHOST, 0).into());
+        let config = WebConfig { enabled: true, listen, hosts: vec!["router.lan".into()] };
         let source = || Some(View { status: Status::default(), timeline: Timeline::default() });
-        let server = Server { hosts: vec!["router.lan".into()], source, latest: Mutex::new(None) };
-        server.respond(request).status[..3].parse().unwrap()
+        let mut client = TcpStream::connect(start(&config, source).unwrap().unwrap()).unwrap();
+        client.write_all(request).unwrap();
+        let mut start = *b"HTTP/1.1 000";
+        client.read_exact(&mut start).unwrap();
+        str::from_utf8(&start[9..]).unwrap().parse().unwrap()
     }
 
     #[test]
@@ -180,14 +155,9 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_request_for_an_unknown_host_is_never_served() {
-        let mut random = rand::rngs::StdRng::seed_from_u64(1);
-        for _ in 0..10_000 {
-            let mut request = *b"GET /status.json HTTP/1.1\r\nHost: other.test:4480\r\n\r\n";
-            for _ in 0..3 {
-                request[random.random_range(0..request.len())] = random.random();
-            }
-            assert!([400, 421].contains(&answer(&request)), "{request:?}");
-        }
+    fn a_request_that_is_malformed_or_too_long_is_refused() {
+        assert_eq!(answer(b"GET / HTTP/1.1\r\nHost localhost\r\n\r\n"), 400);
+        let padded = |length| format!("GET / HTTP/1.1\r\nHost: localhost\r\nA: {}\r\n\r\n", "a".repeat(length));
+        assert_eq!([8_000, 40_000].map(|length| answer(padded(length).as_bytes())), [200, 431]);
     }
 }

@@ -1,6 +1,9 @@
 //! A status in Prometheus's text format: base units, `_total` on counters, and no series for an unknown value.
 
-use std::fmt::Write;
+use std::collections::HashSet;
+
+use prometheus::TextEncoder;
+use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 
 use model::Role;
 use model::status::{Bond, Direction, Link, LinkState, State, Status};
@@ -8,10 +11,27 @@ use model::status::{Bond, Direction, Link, LinkState, State, Status};
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
 #[derive(Default)]
-struct Exposition(String);
+struct Exposition(Vec<MetricFamily>);
 
 fn with<'a>(labels: &Labels<'a>, name: &'static str, value: &'a str) -> Labels<'a> {
     [&labels[..], &[(name, value)]].concat()
+}
+
+/// The encoder reads the counter or the gauge, as the family's type says.
+fn sample((labels, value): (Labels, f64)) -> Metric {
+    let pair = |(name, text): (&str, &str)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(text.into());
+        pair
+    };
+    let mut metric = Metric::from_label(labels.into_iter().map(pair).collect());
+    let (mut counter, mut gauge) = (Counter::default(), Gauge::default());
+    counter.set_value(value);
+    gauge.set_value(value);
+    metric.set_counter(counter);
+    metric.set_gauge(gauge);
+    metric
 }
 
 fn flag(holds: bool) -> f64 {
@@ -27,20 +47,14 @@ fn directions<'a>(links: &[(Labels<'a>, &'a Link)]) -> Vec<(Labels<'a>, &'a Dire
 
 impl Exposition {
     fn family<'a>(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels<'a>, f64)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let mut written = std::collections::HashSet::new();
-        for (labels, value) in series {
-            let escaped = |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-            let labels: Vec<_> = labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))).collect();
-            let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
-            if written.is_empty() {
-                let _ = writeln!(self.0, "# HELP hawser_{name} {help}\n# TYPE hawser_{name} {kind}");
-            }
-            // A router chooses its links' names, and a repeated series would spoil the whole scrape.
-            if written.insert(labels.clone()) {
-                let _ = writeln!(self.0, "hawser_{name}{labels} {value}");
-            }
-        }
+        let mut family = MetricFamily::default();
+        family.set_name(format!("hawser_{name}"));
+        family.set_help(help.into());
+        family.set_field_type(if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE });
+        // A router chooses its links' names, and a repeated series would spoil the whole scrape.
+        let mut seen = HashSet::new();
+        family.set_metric(series.into_iter().filter(|(labels, _)| seen.insert(labels.clone())).map(sample).collect());
+        self.0.extend((!seen.is_empty()).then_some(family));
     }
 
     /// A series for each of `subjects` that has a value.
@@ -149,7 +163,7 @@ pub(super) fn render(status: &Status) -> String {
     exposition.daemon(status);
     exposition.bonds(&bonds);
     exposition.links(&links.collect::<Vec<_>>());
-    exposition.0
+    TextEncoder::new().encode_to_string(&exposition.0).expect("each family has a name and a series")
 }
 
 #[cfg(test)]

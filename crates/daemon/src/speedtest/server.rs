@@ -2,19 +2,33 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::thread;
 use std::time::{Duration, Instant};
-
-use web::serve;
 
 use super::{CHUNK, DOWNLOAD, ECHO, LONGEST, UPLOAD};
 use crate::error::{Error, cannot};
 
 const MOST_CLIENTS: usize = 32;
+/// Accepting fails when descriptors have run out, and would fail again at once.
+const ACCEPT_RETRY: Duration = Duration::from_millis(200);
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 pub(crate) fn start() -> Result<SocketAddr, Error> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(cannot("listen for speed tests"))?;
-    serve::each_connection("speedtest", listener, MOST_CLIENTS, converse).map_err(cannot("serve speed tests"))
+    let address = listener.local_addr().map_err(cannot("listen for speed tests"))?;
+    let new_thread = || thread::Builder::new().name("speedtest".into());
+    let accept = move || {
+        let mut clients: Vec<thread::JoinHandle<_>> = Vec::new();
+        for stream in listener.incoming() {
+            clients.retain(|client| !client.is_finished());
+            match stream {
+                Ok(_) if clients.len() >= MOST_CLIENTS => {}
+                Ok(stream) => clients.extend(new_thread().spawn(move || converse(stream))),
+                Err(_) => thread::sleep(ACCEPT_RETRY),
+            }
+        }
+    };
+    new_thread().spawn(accept).map(|_| address).map_err(cannot("serve speed tests"))
 }
 
 /// The first byte names the service. An upload is answered with reports: microseconds and bytes so far, 64 bits each.

@@ -51,6 +51,7 @@ fn the_page_shows_the_bond_and_refreshes_itself_in_a_browser() {
 fn the_page_is_on_loopback_until_configured_and_checks_the_host_header() {
     let Some(site) = Site::with_links(1).filter(|_| has_programs(&["curl"])) else { return };
     let (_hub, mut router) = site.bond(HAWSER, "");
+    router.status();
     assert_says(&curl(&site.router, "http://127.0.0.1:4480/status.json").unwrap(), &[r#""name":"boat""#]);
     curl(&site.lan, "http://192.168.50.1:4480/").unwrap_err();
 
