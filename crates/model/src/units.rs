@@ -48,9 +48,12 @@ fn multiplier(unit: &str) -> (f64, &str) {
     (1.0, unit)
 }
 
-fn seconds_in(unit: &str) -> Option<f64> {
-    Some(match unit.to_ascii_lowercase().as_str() {
-        "ms" => 0.001,
+/// How many seconds a unit of time such as `ms` is.
+pub fn seconds_in(unit: &str) -> Option<f64> {
+    Some(match unit.to_lowercase().as_str() {
+        "ns" | "nanoseconds" => 1e-9,
+        "us" | "µs" | "usec" | "microseconds" => 1e-6,
+        "ms" | "msec" | "millis" | "milliseconds" => 1e-3,
         "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
         "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
         "h" | "hr" | "hrs" | "hour" | "hours" => 3600.0,
@@ -68,24 +71,24 @@ fn bytes(text: &str) -> Option<f64> {
     (is_bytes || (unit.is_empty() && (scale > 1.0 || value == 0.0))).then_some(value * scale)
 }
 
-fn bits_a_second(text: &str) -> Option<f64> {
-    let (value, unit) = number(text)?;
+/// How many bits a second a unit of rate such as `kB/s` is.
+pub fn bits_a_second_in(unit: &str) -> Option<f64> {
     let (scale, unit) = multiplier(unit);
     // Only the case of its B tells MB/s from Mb/s; "mbps" means bits however it is written.
     let bits = match unit.to_ascii_lowercase().as_str() {
-        "b/s" if unit.starts_with('B') => 8.0,
-        "byte/s" | "bytes/s" => 8.0,
-        "bit" | "bits" | "bit/s" | "bits/s" | "bit/sec" | "bits/sec" | "bps" | "b/s" => 1.0,
+        "b/s" | "b/sec" if unit.starts_with('B') => 8.0,
+        "byte/s" | "bytes/s" | "bytes/sec" => 8.0,
+        "bit" | "bits" | "bit/s" | "bits/s" | "bit/sec" | "bits/sec" | "bps" | "b/s" | "b/sec" => 1.0,
         _ => return None,
     };
-    Some(value * scale * bits)
+    Some(scale * bits)
 }
 
 fn seconds(mut text: &str) -> Option<f64> {
     let mut total = 0.0;
     loop {
         let (value, rest) = number(text)?;
-        let end = rest.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(rest.len());
+        let end = rest.find(|c: char| !c.is_alphabetic()).unwrap_or(rest.len());
         total += value * seconds_in(&rest[..end])?;
         text = rest[end..].trim();
         if text.is_empty() {
@@ -106,7 +109,8 @@ impl FromStr for Rate {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let rate = bits_a_second(text).and_then(whole).filter(|&rate| rate >= 8);
+        let rate =
+            number(text).and_then(|(value, unit)| whole(value * bits_a_second_in(unit)?)).filter(|&rate| rate >= 8);
         rate.map(Self).ok_or(r#"a rate above zero with its unit, such as "5 Mbit/s" or "2.4 kbit/s""#)
     }
 }

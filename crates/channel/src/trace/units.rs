@@ -1,5 +1,7 @@
 //! Recognises columns and their units by name.
 
+use model::units;
+
 use super::{Error, refuse};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,28 +62,12 @@ fn words(name: &str) -> Vec<String> {
 }
 
 fn rate_unit(word: &str) -> Option<f64> {
-    let lower = word.to_ascii_lowercase();
-    let prefixes = [("ki", 1024.0), ("mi", 1048576.0), ("k", 1e3), ("m", 1e6), ("g", 1e9), ("", 1.0)];
-    let (rest, scale) = prefixes.iter().find_map(|(prefix, scale)| Some((lower.strip_prefix(prefix)?, scale)))?;
-    let bits = match rest {
-        "b/s" | "b/sec" if word.contains('B') => 8.0,
-        // A capital B means bytes only in a name that is not all capitals.
-        "bps" if word.ends_with("Bps") => 8.0,
-        "byte/s" | "bytes/s" | "bytes/sec" => 8.0,
-        "bps" | "b/s" | "b/sec" | "bit/s" | "bits/s" | "bit/sec" | "bits/sec" => 1.0,
-        "bit" | "bits" if *scale > 1.0 => 1.0,
-        _ => return None,
-    };
-    Some(scale * bits)
+    // A column of bare "bits" is a count. Measuring tools write "MBps" for bytes, unless the name is all capitals.
+    let is_count = ["bit", "bits"].iter().any(|count| word.eq_ignore_ascii_case(count));
+    units::bits_a_second_in(&word.replace("Bps", "B/s")).filter(|_| !is_count)
 }
 
 fn time_unit(word: &str) -> Option<f64> {
-    Some(match word.to_lowercase().as_str() {
-        "ns" | "nanoseconds" => 1e-9,
-        "us" | "µs" | "usec" | "microseconds" => 1e-6,
-        "ms" | "msec" | "millis" | "milliseconds" => 1e-3,
-        "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-        "min" | "minute" | "minutes" => 60.0,
-        _ => return None,
-    })
+    // In a column's name "m" is more likely metres, and "hour" or "day" a part of a date.
+    units::seconds_in(word).filter(|&seconds| seconds <= 60.0 && !word.eq_ignore_ascii_case("m"))
 }
