@@ -35,6 +35,11 @@ pub enum Config {
     Hub(HubConfig),
 }
 
+const BOND: Shape = Shape {
+    header: "[bond]",
+    keys: &["mode", "scheduler", "congestion", "outage", "key_rotation", "without_hub", "failover"],
+};
+const PROXY: Shape = Shape { header: "[proxy]", keys: &["listen", "only"] };
 const LIMITS: Shape = Shape { header: "[limits]", keys: &["flows", "memory"] };
 const SYSTEM: Shape = Shape { header: "[system]", keys: &["core"] };
 

@@ -3,10 +3,9 @@
 use model::{CarrierChoice, EngineKind, Profile};
 
 use super::link::LINK;
-use super::router::{BOND, PROXY};
 use super::rule::{FORWARD, RULE};
 use super::section::{Error, Section, Shape};
-use super::{LIMITS, SYSTEM};
+use super::{BOND, LIMITS, PROXY, SYSTEM};
 
 pub(super) const MPTCP: Shape = Shape { header: "[mptcp]", keys: &["direct"] };
 

@@ -12,16 +12,11 @@ use super::mptcp::{self, MPTCP};
 use super::rule::{BYPASS, FORWARD, RULE, read_bypass, read_forwards, read_rule};
 use super::section::{Error, Schema, Section, Shape};
 use super::web::{WEB, read_web};
-use super::{LIMITS, SYSTEM, read_core, read_limits};
+use super::{BOND, LIMITS, PROXY, SYSTEM, read_core, read_limits};
 
 const TOP: Shape = Shape { header: "", keys: &["version", "role", "engine", "name", "private_key"] };
 const HUB: Shape = Shape { header: "[[hub]]", keys: &["endpoint", "public_key", "invitation_key"] };
 const LAN: Shape = Shape { header: "[lan]", keys: &["interfaces", "isolated"] };
-pub(super) const BOND: Shape = Shape {
-    header: "[bond]",
-    keys: &["mode", "scheduler", "congestion", "outage", "key_rotation", "without_hub", "failover"],
-};
-pub(super) const PROXY: Shape = Shape { header: "[proxy]", keys: &["listen", "only"] };
 const DNS: Shape = Shape { header: "[dns]", keys: &["servers"] };
 pub(super) const SCHEMA: Schema =
     &[&TOP, &HUB, &LAN, &LINK, &BOND, &RULE, &BYPASS, &FORWARD, &PROXY, &DNS, &LIMITS, &WEB, &SYSTEM, &MPTCP];
