@@ -9,6 +9,7 @@
 //!
 //! Calls that name an unknown flow or link do nothing.
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod congestion;
 mod event;

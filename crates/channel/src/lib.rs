@@ -3,6 +3,7 @@
 //! A packet meets, in order: the MTU, the policer, the shaper, the tail-drop queue, the link's rate, loss, and
 //! delay. Time is a [`Duration`](std::time::Duration) since the start, sizes are IP bytes, rates are bits a second.
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod channel;
 mod config;

@@ -1,6 +1,7 @@
 //! The words that the other crates share: addresses, units, settings, reports, status, and the trait that an engine
 //! meets. Nothing here does I/O.
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod address;
 mod choice;

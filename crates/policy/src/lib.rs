@@ -2,5 +2,6 @@
 //!
 //! Each part is given the time, takes what happened as input, and says what should be done.
 #![forbid(unsafe_code)]
+#![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
 pub mod site;

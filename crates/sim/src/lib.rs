@@ -1,4 +1,5 @@
 //! Routers and a hub, joined by channels in virtual time. A run depends on nothing but its seed.
+#![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod apps;
 pub mod flight;
