@@ -135,7 +135,7 @@ impl Exposition {
         self.each("link_quota_used_bytes", "Wire bytes since the billing day.", links, |link| {
             Some(link.quota.as_ref()?.used_bytes as f64)
         });
-        self.each("link_quota_limit_bytes", "The monthly quota.", links, |link| {
+        self.each("link_quota_limit_bytes", "The quota for each day, week or month.", links, |link| {
             Some(link.quota.as_ref()?.limit_bytes as f64)
         });
 
