@@ -140,10 +140,10 @@ fn many_routers_share_one_hub() {
         return;
     }
     let found = Workspace::new().run(&format!(
-        "duration = '5 s'\n{TWO_LINKS}\nsystems = ['bond routers=3']\nworkload = [{{ kind = 'hold', flows = 20, every = '500 ms' }}]"
+        "duration = '5 s'\n{TWO_LINKS}\nsystems = ['bond routers=3']\nworkload = [{{ kind = 'hold', flows = 100, every = '2 s' }}]"
     ));
-    found.expect("bond routers=3", "hub.descriptors", 60.0..);
-    found.expect("bond routers=3", "router.descriptors", 20.0..60.0);
+    found.expect("bond routers=3", "hub.descriptors", 300.0..);
+    found.expect("bond routers=3", "router.descriptors", 100.0..200.0);
     found.expect("bond routers=3", "hold.failed", ..=0.0);
 }
 
