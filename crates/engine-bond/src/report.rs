@@ -2,7 +2,10 @@
 
 use bond::{DropCounters, LinkStats, SessionStats};
 use model::engine::{LinkMeasurements, LinkSnapshot, PathMeasurements, SessionSnapshot};
-use model::status::{Counters, Session};
+use model::status::Session;
+use relay::Reactor;
+
+use crate::carrier::Losses;
 
 /// Leaves the links and the busiest flows to the caller.
 pub fn session(stats: &SessionStats) -> SessionSnapshot {
@@ -53,12 +56,12 @@ pub fn link(stats: &LinkStats, resent_bytes: u64) -> LinkSnapshot {
     }
 }
 
-pub fn with_drops(counters: Counters, dropped: DropCounters) -> Counters {
-    Counters {
-        packets_malformed: dropped.malformed,
-        packets_unauthenticated: dropped.unauthenticated,
-        packets_replayed: dropped.replayed,
-        packets_shed: dropped.overloaded,
-        ..counters
-    }
+/// Brings the journal up to date with the packets that the protocol dropped, and that the carriers lost.
+pub fn count_drops(reactor: &mut Reactor, dropped: DropCounters) {
+    Losses::take().report(reactor);
+    let counters = &mut reactor.journal.counters;
+    counters.packets_malformed = dropped.malformed;
+    counters.packets_unauthenticated = dropped.unauthenticated;
+    counters.packets_replayed = dropped.replayed;
+    counters.packets_shed = dropped.overloaded;
 }

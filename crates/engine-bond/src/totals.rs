@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bond::{LinkCounters, LinkId, Session, Time};
-
-use super::journal::Journal;
+use relay::Journal;
 
 /// How often a session in use is read. What a carrier moves between the last reading and its replacement is missed.
 const PERIOD: Duration = Duration::from_millis(100);

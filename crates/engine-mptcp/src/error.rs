@@ -25,6 +25,4 @@ pub enum Error {
     EngineNeedsRoot,
     #[error("`{program}` failed: {message}")]
     Program { program: &'static str, message: String },
-    #[error("the data path has stopped")]
-    Stopped,
 }

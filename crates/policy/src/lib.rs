@@ -4,4 +4,10 @@
 #![forbid(unsafe_code)]
 #![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
+pub mod admission;
+pub mod carrier;
+pub mod guard;
+pub mod nat;
+pub mod rules;
 pub mod site;
+pub mod usage;

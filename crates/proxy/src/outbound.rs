@@ -1,4 +1,4 @@
-//! The hub's ordinary sockets. None needs a privilege; ask the [`Guard`](crate::Guard) before using one.
+//! The hub's ordinary sockets. None needs a privilege; ask the destination guard before using one.
 
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream, UdpSocket};
@@ -87,4 +87,10 @@ pub fn has_ipv6() -> bool {
         socket.local_addr().ok()?.as_socket_ipv6()
     };
     source().is_some_and(|source| !source.ip().is_unicast_link_local() && !source.ip().is_loopback())
+}
+
+/// This host's own addresses, which the destination guard keeps routers from.
+pub fn own_addresses() -> io::Result<Vec<IpAddr>> {
+    let addresses = nix::ifaddrs::getifaddrs()?.filter_map(|interface| interface.address);
+    Ok(addresses.filter_map(|address| socket::from_storage(&address)).map(|address| address.ip()).collect())
 }

@@ -135,6 +135,14 @@ pub fn has_unsent(socket: &impl AsFd) -> bool {
     failed == 0 && unsent > 0
 }
 
+/// Bytes written to this connection that its peer has yet to acknowledge, sent or not.
+pub fn unacknowledged(socket: &impl AsFd) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int` through the pointer, which outlives the call. If it fails, 0 stands.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes.try_into().unwrap_or(0)
+}
+
 /// Receives a datagram on a [`bind_udp_service`] socket: its length, its sender and the address it came to.
 pub fn receive_at(socket: &impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr, Option<IpAddr>)> {
     let mut control = Control::new();

@@ -4,6 +4,12 @@
 
 use std::cell::Cell;
 
+use model::status::Code;
+use relay::Reactor;
+
+/// What a UDP carrier asks for: enough to ride out some tens of milliseconds without the processor, at a gigabit.
+pub const BUFFERS: usize = 4 << 20;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Losses {
     /// Packets that the kernel refused to send. The protocol takes them for lost, and sends their data again.
@@ -20,6 +26,18 @@ impl Losses {
     /// Those since the last call.
     pub fn take() -> Self {
         TALLY.take()
+    }
+
+    pub fn report(self, reactor: &mut Reactor) {
+        reactor.journal.counters.sends_failed += self.unsent;
+        if let Some(bytes) = self.small_buffer {
+            reactor.journal.note(reactor.now, Code::SocketBuffersSmall, || {
+                format!(
+                    "packets are lost in socket buffers that the system limits to {bytes} bytes; set the sysctls \
+                     net.core.rmem_max and net.core.wmem_max to {BUFFERS}, and restart"
+                )
+            });
+        }
     }
 
     pub(super) fn count_unsent(packets: &[u8], segment: usize) {

@@ -9,10 +9,8 @@ use bond::Time;
 use nix::sys::socket::{setsockopt, sockopt};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 
-use super::Losses;
+use super::losses::{BUFFERS, Losses};
 
-/// Enough to ride out some tens of milliseconds without the processor, at a gigabit.
-pub const BUFFERS: usize = 4 << 20;
 const MESSAGES: usize = 16;
 /// A message holds up to 64 KiB of packets that the kernel joined.
 const MESSAGE: usize = 64 << 10;

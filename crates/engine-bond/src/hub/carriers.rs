@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use bond::{LinkId, Path, Received, RouterId, Time};
 use proxy::socket;
+use relay::{Key, Owner, Reactor};
 use slab::Slab;
 
-use super::Sessions;
-use crate::Error;
+use super::sessions::Sessions;
 use crate::carrier::{TcpCarrier, UdpCarrier};
-use crate::reactor::{BATCH, Key, Owner, Reactor};
+use crate::error::Error;
 
 /// Connections that have shown no authentic packet. A new one displaces the oldest.
 const MAX_STRANGERS: usize = 256;
@@ -33,13 +33,13 @@ pub struct Carriers {
 struct Connection {
     carrier: TcpCarrier,
     path: Path,
-    standing: Standing,
+    trust: Trust,
     /// The link that has been told to wait for this socket.
     blocked: Option<LinkId>,
     failed: bool,
 }
 
-enum Standing {
+enum Trust {
     Stranger { until: Time, bytes_left: usize },
     Router(Owner),
 }
@@ -86,9 +86,7 @@ impl Carriers {
     }
 
     pub fn accept(&mut self, reactor: &mut Reactor, index: usize) {
-        let key = Key::CarrierListener(index);
-        for _ in 0..BATCH {
-            let Some((socket, remote)) = reactor.accept(&self.addresses[index].1, key) else { return };
+        for (socket, remote) in reactor.accept(&self.addresses[index].1, Key::CarrierListener(index)) {
             if self.strangers.len() >= MAX_STRANGERS {
                 self.close(self.strangers[0]);
             }
@@ -100,18 +98,17 @@ impl Carriers {
             };
             self.accepted += 1;
             let path = Path { remote, local, socket: self.accepted * FIRST_CONNECTION + slot as u64 };
-            let standing = Standing::Stranger { until: reactor.now + STRANGER_LIFE, bytes_left: STRANGER_BYTES };
-            self.connections.insert(Connection { carrier, path, standing, blocked: None, failed: false });
+            let trust = Trust::Stranger { until: reactor.now + STRANGER_LIFE, bytes_left: STRANGER_BYTES };
+            self.connections.insert(Connection { carrier, path, trust, blocked: None, failed: false });
             self.strangers.push_back(slot);
         }
-        reactor.defer(key);
     }
 
     pub fn serve(&mut self, reactor: &mut Reactor, sessions: &mut Sessions, slot: usize) {
         let Some(connection) = self.connections.get_mut(slot) else { return };
-        let was_stranger = matches!(connection.standing, Standing::Stranger { .. });
+        let was_stranger = matches!(connection.trust, Trust::Stranger { .. });
         let outcome = connection.serve(reactor, sessions, slot);
-        if let Standing::Router(owner) = connection.standing {
+        if let Trust::Router(owner) = connection.trust {
             if let Some(link) = connection.blocked.take_if(|_| outcome.is_err() || !connection.carrier.is_blocked()) {
                 sessions.with(reactor, owner, |_, context| context.session.set_blocked(link, false));
             }
@@ -147,39 +144,39 @@ impl Carriers {
 
 impl Connection {
     fn belongs_to(&self, router: Owner) -> bool {
-        matches!(self.standing, Standing::Router(owner) if owner == router)
+        matches!(self.trust, Trust::Router(owner) if owner == router)
     }
 
     /// Reads once. An error ends the connection.
     fn serve(&mut self, reactor: &mut Reactor, sessions: &mut Sessions, slot: usize) -> io::Result<()> {
         let now = reactor.tick();
-        match self.standing {
+        match self.trust {
             _ if self.failed => return Err(io::ErrorKind::BrokenPipe.into()),
-            Standing::Stranger { until, .. } if now >= until => return Err(io::ErrorKind::TimedOut.into()),
-            Standing::Stranger { until, .. } => reactor.wake_around(Key::Stranger(slot), until),
-            Standing::Router(_) => {}
+            Trust::Stranger { until, .. } if now >= until => return Err(io::ErrorKind::TimedOut.into()),
+            Trust::Stranger { until, .. } => reactor.wake_around(Key::Stranger(slot), until),
+            Trust::Router(_) => {}
         }
         self.carrier.flush()?;
         // Not the reactor's scratch buffer, which the flows that these packets open will need.
         let mut buffer = [0; 64 << 10];
         let Some(packets) = self.carrier.receive(&mut buffer)? else { return Ok(()) };
         for packet in packets {
-            if let Standing::Stranger { bytes_left, .. } = &mut self.standing {
+            if let Trust::Stranger { bytes_left, .. } = &mut self.trust {
                 // Tiny packets are charged for the work that they cause.
                 *bytes_left = bytes_left.checked_sub(packet.len().max(64)).ok_or(io::ErrorKind::InvalidData)?;
             }
-            match (sessions.receive(reactor, now, self.path, packet), &self.standing) {
+            match (sessions.receive(reactor, now, self.path, packet), &self.trust) {
                 (Some(Received::Reply(length)), _) => self.carrier.send(&packet[..length], length)?,
-                (Some(Received::Session(RouterId(owner))), Standing::Stranger { .. }) => {
-                    self.standing = Standing::Router(owner);
+                (Some(Received::Session(RouterId(owner))), Trust::Stranger { .. }) => {
+                    self.trust = Trust::Router(owner);
                     reactor.watch_stream(&self.carrier, Key::Carrier(slot))?;
                 }
                 _ => {}
             }
         }
-        reactor.defer(match self.standing {
-            Standing::Stranger { .. } => Key::Stranger(slot),
-            Standing::Router(_) => Key::Carrier(slot),
+        reactor.defer(match self.trust {
+            Trust::Stranger { .. } => Key::Stranger(slot),
+            Trust::Router(_) => Key::Carrier(slot),
         });
         Ok(())
     }

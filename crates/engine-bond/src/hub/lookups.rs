@@ -5,9 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use bond::FlowId;
 use bond::address::Address;
 use model::Destination;
-
-use super::Outside;
-use crate::reactor::Owner;
+use proxy::resolve::Resolver;
+use relay::Owner;
 
 /// A router's share of the resolver's threads, so that its slow names cannot hold up another's.
 const MAX_RUNNING: usize = 8;
@@ -40,16 +39,17 @@ impl Lookups {
         has_room
     }
 
-    /// Starts what may run now, and returns the flows for which the resolver had no room.
-    pub fn start(&mut self, outside: &mut Outside) -> Vec<FlowId> {
+    /// Starts what may run now, and returns the flows for which the resolver had no room. `started` numbers
+    /// the lookups of all routers.
+    pub fn start(&mut self, resolver: &mut Resolver<Ticket>, started: &mut u64) -> Vec<FlowId> {
         let mut refused = Vec::new();
         while self.running.len() < MAX_RUNNING
             && let Some((flow, address)) = self.waiting.pop_front()
         {
-            outside.lookups_started += 1;
-            let ticket = Ticket { owner: self.owner, serial: outside.lookups_started };
+            *started += 1;
+            let ticket = Ticket { owner: self.owner, serial: *started };
             match address.destination() {
-                Some(Destination::Name(name, port)) if outside.resolver.ask(ticket, name, *port) => {
+                Some(Destination::Name(name, port)) if resolver.ask(ticket, name, *port) => {
                     self.running.insert(ticket.serial, Some((flow, address)));
                 }
                 _ => refused.push(flow),

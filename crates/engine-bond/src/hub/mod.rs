@@ -1,31 +1,31 @@
 //! The hub's side: packets from many routers go to their sessions, whose flows leave by ordinary sockets.
 
 mod carriers;
+mod forwards;
 mod lookups;
 mod peer;
-mod ports;
+mod sessions;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use bond::address::{Address, FEATURE_IPV6};
-use bond::{HubConfig, Path, Received, RouterId, Time};
+use bond::{HubConfig, Path, Received, RouterId};
 use model::engine::{HubSettings, HubSetup, Snapshot};
-use model::status::Code;
+use policy::admission::RouterShare;
+use policy::guard::Guard;
+use proxy::outbound;
 use proxy::resolve::Resolver;
-use proxy::{Guard, outbound};
+use relay::{Key, Owner, Reactor, Ready, Role};
 
-use super::Error;
-use super::carrier::{BURST, BURSTS_A_TURN, Inbox};
-use super::reactor::{Key, Owner, Reactor, Ready, Role};
-use carriers::Carriers;
-use lookups::Ticket;
-use peer::Peer;
+use self::carriers::Carriers;
+use self::peer::{Outside, Peer};
+use self::sessions::Sessions;
+use crate::carrier::{BURST, BURSTS_A_TURN, Inbox, has_fast_aes};
+use crate::error::Error;
 
 /// How often the hub looks whether it has IPv6, and may send pings.
 const SURVEY: Duration = Duration::from_secs(30);
-/// Descriptors kept from the routers' flows, so that links and the control socket can always be opened.
-const RESERVED_DESCRIPTORS: u64 = 512;
 /// Batches read from one socket in a turn, however many routers there are.
 const MOST_BATCHES: usize = 256;
 
@@ -38,43 +38,15 @@ pub struct Hub {
     features: u32,
 }
 
-/// The routers, and the protocol's state for them.
-struct Sessions {
-    bond: bond::Hub,
-    /// By [`RouterId`].
-    peers: Vec<Option<Peer>>,
-    /// Those that may have something to transmit, or a new deadline.
-    touched: Vec<Owner>,
-    outside: Outside,
-}
-
-/// What all routers share for reaching the internet.
-struct Outside {
-    guard: Guard,
-    speedtest: Option<std::net::SocketAddr>,
-    resolver: Resolver<Ticket>,
-    /// Numbers lookups, so that a late answer cannot reach a later flow or another router.
-    lookups_started: u64,
-    /// For each router.
-    socket_limit: usize,
-    flow_limit: usize,
-}
-
 impl Hub {
     pub fn new(reactor: &mut Reactor, setup: HubSetup) -> Result<Self, Error> {
         let descriptors = proxy::socket::raise_descriptor_limit()?;
-        let (limits, fast_aes) = (bond::Limits::default(), super::has_fast_aes());
+        let (limits, fast_aes) = (bond::Limits::default(), has_fast_aes());
         let config = HubConfig { key: setup.key, limits, fast_aes, features: 0, seed: rand::random() };
         let waker = reactor.waker.clone();
         let resolver = Resolver::new(move || drop(waker.wake()));
-        let outside = Outside {
-            guard: Guard::default(),
-            speedtest: None,
-            resolver,
-            lookups_started: 0,
-            socket_limit: 0,
-            flow_limit: 0,
-        };
+        let (guard, share) = Default::default();
+        let outside = Outside { guard, share, speedtest: None, resolver, lookups_started: 0 };
         let sessions = Sessions { bond: bond::Hub::new(config), peers: Vec::new(), touched: Vec::new(), outside };
         let carriers = Carriers::new(reactor, &[setup.listen])?;
         let mut hub =
@@ -84,14 +56,7 @@ impl Hub {
     }
 
     fn survey(&mut self, reactor: &mut Reactor) {
-        if outbound::ping_is_denied() {
-            let remedy = outbound::PING_REMEDY;
-            reactor
-                .journal
-                .raise(Code::PingDenied, format!("this user may not open ping sockets, so pings fail; {remedy}"));
-        } else {
-            reactor.journal.clear(Code::PingDenied);
-        }
+        reactor.journal.check_ping_permission();
         let features = if outbound::has_ipv6() { FEATURE_IPV6 } else { 0 };
         if std::mem::replace(&mut self.features, features) != features {
             self.sessions.bond.set_features(features);
@@ -100,8 +65,8 @@ impl Hub {
         reactor.wake_around(Key::Upkeep, reactor.now + SURVEY);
     }
 
-    /// Every router may send in a turn, so each earns the turn a batch of reading. With less, a busy hub would leave
-    /// acknowledgements unread, take their packets for lost, and bury itself in sending them again.
+    /// Reads one batch for each router, since a turn may send to each. With less, a busy hub would leave
+    /// acknowledgements unread, take their packets for lost, and overload itself by sending them again.
     fn receive_udp(&mut self, reactor: &mut Reactor, index: usize) {
         for _ in 0..self.sessions.peers.len().clamp(1, MOST_BATCHES) {
             let has_more = self.inbox.fill(self.carriers.udp(index));
@@ -157,49 +122,13 @@ impl Hub {
     }
 }
 
-impl Sessions {
-    fn get<'a>(&'a mut self, reactor: &'a mut Reactor, owner: Owner) -> Option<(&'a mut Peer, peer::Context<'a>)> {
-        let peer = self.peers.get_mut(owner as usize)?.as_mut()?;
-        let session = self.bond.session(RouterId(owner))?;
-        Some((peer, peer::Context { reactor, session, outside: &mut self.outside }))
-    }
-
-    /// Does something to a router that has a session, and sees to what follows from it.
-    fn with(&mut self, reactor: &mut Reactor, owner: Owner, work: impl FnOnce(&mut Peer, &mut peer::Context<'_>)) {
-        let Some((peer, mut context)) = self.get(reactor, owner) else { return };
-        work(peer, &mut context);
-        peer.serve_events(&mut context);
-        if !std::mem::replace(&mut peer.is_touched, true) {
-            self.touched.push(owner);
-        }
-    }
-
-    fn with_each(&mut self, reactor: &mut Reactor, mut work: impl FnMut(&mut Peer, &mut peer::Context<'_>)) {
-        for owner in 0..self.peers.len() {
-            self.with(reactor, owner as Owner, &mut work);
-        }
-    }
-
-    /// `None` if the packet was dropped, which the protocol counts.
-    fn receive(&mut self, reactor: &mut Reactor, now: Time, path: Path, packet: &mut [u8]) -> Option<Received> {
-        let received = self.bond.handle_packet(now, path, packet).ok()?;
-        if let Received::Session(RouterId(owner)) = received {
-            self.with(reactor, owner, |_, _| {});
-        }
-        Some(received)
-    }
-}
-
 impl Role for Hub {
     type Settings = HubSettings;
+    type Error = Error;
 
     fn apply(&mut self, reactor: &mut Reactor, settings: HubSettings) -> Result<(), Error> {
-        // No router may take all the descriptors while there are others.
-        let available = self.descriptors.saturating_sub(RESERVED_DESCRIPTORS).max(self.descriptors / 2);
-        let share = if settings.routers.len() > 1 { available / 2 } else { available };
         let outside = &mut self.sessions.outside;
-        outside.flow_limit = settings.limits.flows as usize;
-        outside.socket_limit = share.min(settings.limits.flows.into()) as usize;
+        outside.share = RouterShare::new(settings.limits.flows as usize, self.descriptors, settings.routers.len());
         outside.guard = Guard::new(settings.allow, settings.deny);
         outside.speedtest = settings.speedtest;
         self.sessions.bond.set_limits(settings.limits);
@@ -248,6 +177,7 @@ impl Role for Hub {
             Key::Port(owner, slot) => {
                 sessions.with(reactor, owner, |peer, context| peer.serve_port(context, slot, ready))
             }
+            Key::ForwardedTcp(owner, port) => sessions.with(reactor, owner, |peer, context| peer.accept(context, port)),
             Key::Woken => {
                 while let Some((ticket, addresses)) = sessions.outside.resolver.next_answer() {
                     sessions.with(reactor, ticket.owner, |peer, context| peer.resolved(context, ticket, addresses));
@@ -270,8 +200,8 @@ impl Role for Hub {
         let describe =
             |owner| self.sessions.get(reactor, owner).map(|(peer, mut context)| peer.snapshot(&mut context, busiest));
         let sessions = owners.filter_map(describe).collect();
-        let counters = crate::report::with_drops(reactor.journal.counters, self.sessions.bond.dropped());
-        Snapshot { sessions, counters, ..Snapshot::default() }
+        crate::report::count_drops(reactor, self.sessions.bond.dropped());
+        Snapshot { sessions, ..Snapshot::default() }
     }
 
     fn reset_flows(&mut self, reactor: &mut Reactor) {

@@ -5,24 +5,40 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bond::address::{self, Address};
-use bond::{Carrier, Event, FlowId, LinkState, LinkStats, Policy, ResetCode, Session, Time};
-use model::engine::{LinkSnapshot, Notice, RouterGrant, SessionSnapshot};
+use bond::{Carrier, Event, FlowId, LinkState, LinkStats, Policy, ResetCode, Session, Time, refusal};
+use model::engine::{LinkSnapshot, Notice, PROCESSOR_BOUND, RouterGrant, SessionSnapshot};
 use model::status::Code;
 use model::{Destination, Protocol};
-use proxy::outbound;
+use policy::admission::RouterShare;
+use policy::guard::Guard;
+use policy::nat::Purpose;
+use policy::rules::Facts;
+use policy::usage;
+use proxy::resolve::Resolver;
+use relay::refusal::{code_for, code_if_unreachable, guard_permits};
+use relay::stream::{Leg, Start, Streams, connect_to_any};
+use relay::udp::{Ports, Reply};
+use relay::{Key, Owner, Reactor, Ready};
 
-use super::Outside;
+use super::forwards::Forwards;
 use super::lookups::{Lookups, Ticket};
-use super::ports::Ports;
-use crate::reactor::{BATCH, Key, Owner, Reactor, Ready};
-use crate::streams::{self, Start, Streams};
+use crate::report;
 use crate::totals::Totals;
-use crate::usage::{self, Facts};
-use crate::{refusal, report};
 
+/// How often a router is told that the hub has no time to spare.
 const LOAD_NOTICE: Duration = Duration::from_secs(1);
 /// Turns between two such notices. An idle or a thrifty link stays far below it, and so pays for none.
 const HEAVY_USE: u32 = 20;
+
+/// What all routers share for reaching the internet.
+pub struct Outside {
+    pub guard: Guard,
+    pub share: RouterShare,
+    pub speedtest: Option<SocketAddr>,
+    pub resolver: Resolver<Ticket>,
+    /// Numbers lookups, so that a late answer cannot reach a later flow or another router.
+    pub lookups_started: u64,
+}
 
 /// What serving a router takes, besides its [`Peer`].
 pub struct Context<'a> {
@@ -42,6 +58,7 @@ pub struct Peer {
     pub totals: Totals,
     pub streams: Streams,
     ports: Ports,
+    forwards: Forwards,
     lookups: Lookups,
 }
 
@@ -58,6 +75,7 @@ impl Peer {
             totals,
             streams,
             ports,
+            forwards: Forwards::default(),
             lookups,
         }
     }
@@ -75,9 +93,15 @@ impl Peer {
                     let opened = opened.and_then(|address| self.open(context, flow, address));
                     self.settle(context, flow, opened);
                 }
-                _ if self.streams.handle_event(context.reactor, &event) || self.ports.handle_event(context, &event) => {
+                _ if self.streams.handle_event(context.reactor, &event) => {}
+                Event::Readable(flow) => self.send_datagrams(context, flow),
+                Event::Reset { flow, .. } => {
+                    let was_known = self.ports.mappings.remove_flow(flow)
+                        || self.forwards.close(context.session, &mut self.ports, flow, ResetCode::RESET);
+                    if !was_known {
+                        self.lookups.cancel(|waiting| waiting == flow);
+                    }
                 }
-                Event::Reset { flow, .. } => drop(self.lookups.cancel(|waiting| waiting == flow)),
                 _ => {}
             }
         }
@@ -110,9 +134,11 @@ impl Peer {
                 added.then_some(()).ok_or(refusal::HUB_LIMIT)
             }
             (&Address::Ping(ip), _) => self.connect(context, flow, &address, vec![SocketAddr::new(ip, 0)]),
-            (&Address::Listen { protocol, port }, _) if self.is_granted(port) => {
-                self.check_socket_limit(context)?;
-                self.ports.listen(context, flow, protocol, port)
+            (&Address::Listen { protocol, port }, _) if is_granted(&self.grant, port) => {
+                context.outside.share.admit(self.sockets())?;
+                self.forwards.open(context.reactor, &mut self.ports, self.owner, flow, (protocol, port))?;
+                context.session.confirm(flow);
+                Ok(())
             }
             (Address::Listen { .. }, _) => Err(refusal::NOT_ALLOWED),
             _ => Err(refusal::UNSUPPORTED),
@@ -127,7 +153,7 @@ impl Peer {
         address: &Address,
         mut candidates: Vec<SocketAddr>,
     ) -> Result<(), ResetCode> {
-        candidates.retain(|to| context.outside.guard.permits(to.ip()));
+        candidates.retain(|to| guard_permits(&mut context.outside.guard, context.reactor.now, to.ip()));
         self.connect_permitted(context, flow, address, candidates)
     }
 
@@ -144,37 +170,32 @@ impl Peer {
             context.session.reset(flow, ResetCode::RESET);
             return Ok(());
         }
-        self.check_socket_limit(context)?;
+        context.outside.share.admit(self.sockets())?;
+        let mut add_flow = |purpose| {
+            self.ports.add_flow(context.reactor, flow, purpose, first).map(|()| self.send_datagrams(context, flow))
+        };
         let connected = match *address {
-            Address::Udp { association, .. } => self.ports.add_udp(context, flow, association, first),
-            Address::Ping(_) => match outbound::ping_socket(first.ip()) {
+            Address::Udp { association, .. } => add_flow(Purpose::Udp(association)),
+            Address::Ping(_) => match add_flow(Purpose::Ping(flow.0)) {
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(refusal::PING_DENIED),
-                socket => socket.and_then(|socket| self.ports.add_ping(context, flow, socket, first)),
+                other => other,
             },
             _ => {
                 candidates.reverse();
-                streams::connect_to_any(&mut candidates).map(|socket| {
+                connect_to_any(&mut candidates).map(|leg| {
                     let facts = Facts::new(Protocol::Tcp, None, address.destination().cloned().unwrap_or(first.into()));
-                    self.streams.add(
-                        context.reactor,
-                        context.session,
-                        flow,
-                        socket,
-                        Start::Connecting(candidates),
-                        facts,
-                    );
+                    self.streams.add(context.reactor, context.session, flow, leg, Start::Connecting(candidates), facts);
                 })
             }
         };
         connected.map_err(|error| {
             context.reactor.journal.note_socket_error(context.reactor.now, &error);
-            refusal::code_for(&error)
+            code_for(&error)
         })
     }
 
-    fn check_socket_limit(&self, context: &Context<'_>) -> Result<(), ResetCode> {
-        let has_room = self.streams.len() + self.ports.sockets() < context.outside.socket_limit;
-        has_room.then_some(()).ok_or(refusal::HUB_LIMIT)
+    fn sockets(&self) -> usize {
+        self.streams.sockets() + self.ports.mappings.ports() + self.forwards.listeners.len()
     }
 
     /// Tells the router, and the operator, of a flow that could not be opened.
@@ -190,14 +211,14 @@ impl Peer {
                 format!(
                     "router {} is refused new flows: it may have {} sockets, and a thousand names waiting to be \
                      resolved; raise `flows` under [limits], or the limit on open files",
-                    self.grant.name, context.outside.socket_limit
+                    self.grant.name, context.outside.share.sockets
                 )
             });
         }
     }
 
     fn start_lookups(&mut self, context: &mut Context<'_>) {
-        for flow in self.lookups.start(context.outside) {
+        for flow in self.lookups.start(&mut context.outside.resolver, &mut context.outside.lookups_started) {
             self.settle(context, flow, Err(refusal::HUB_LIMIT));
         }
     }
@@ -214,40 +235,59 @@ impl Peer {
         self.start_lookups(context);
     }
 
-    pub fn serve_port(&mut self, context: &mut Context<'_>, slot: usize, ready: Ready) {
-        // Callers from the internet get at most half of what the router may have, so that its LAN keeps the rest.
-        let in_use = self.streams.len() + self.ports.flows();
-        let limit = context.outside.socket_limit.min(context.outside.flow_limit) / 2;
-        let room = if self.connected { limit.saturating_sub(in_use) } else { 0 };
-        let Some((listener, port)) = self.ports.tcp_listener(slot) else {
-            return self.ports.receive(context, slot, ready, room);
-        };
-        let key = Key::Port(self.owner, slot);
-        for taken in 0..BATCH {
-            let Some((socket, caller)) = context.reactor.accept(listener, key) else { return };
-            let opening = Address::Call { protocol: Protocol::Tcp, port, caller }.opening(Policy::default(), false);
-            if let Some(Ok(flow)) = (taken < room).then(|| context.session.open(context.reactor.now, opening)) {
-                context.reactor.journal.counters.flows_opened += 1;
-                let facts = Facts::new(Protocol::Tcp, None, caller.into());
-                self.streams.add(context.reactor, context.session, flow, socket, Start::Open, facts);
-            } else {
-                context.reactor.journal.counters.flows_refused_by_limit += u64::from(self.connected);
-                proxy::socket::reset_on_close(&socket, true);
+    /// Sends on what the router has sent on a datagram flow. One whose name is still being resolved keeps it.
+    fn send_datagrams(&mut self, Context { reactor, session, .. }: &mut Context<'_>, flow: FlowId) {
+        if !self.ports.mappings.contacts.contains_key(&flow) {
+            return;
+        }
+        while let Some(length) = session.receive_datagram(flow, &mut reactor.scratch) {
+            if let Err(error) = self.ports.send(reactor.now, flow, &reactor.scratch[..length]) {
+                reactor.journal.counters.datagrams_dropped += 1;
+                code_if_unreachable(&error).inspect(|&code| pass_on(session, reactor.now, flow, Err(code)));
             }
         }
-        context.reactor.defer(key);
     }
 
-    fn is_granted(&self, port: u16) -> bool {
-        port != 0 && self.grant.ports.iter().any(|range| range.contains(&port))
+    fn room_for_callers(&self, context: &Context<'_>) -> usize {
+        let in_use = self.streams.sockets() + self.ports.mappings.contacts.len();
+        if self.connected { context.outside.share.room_for_callers(in_use) } else { 0 }
+    }
+
+    pub fn serve_port(&mut self, context: &mut Context<'_>, slot: usize, ready: Ready) {
+        let (mut room, now) = (self.room_for_callers(context), context.reactor.now);
+        let session = &mut *context.session;
+        if ready.failed {
+            self.ports.refusals(slot).for_each(|reply| pass_on(session, now, reply.flow, reply.payload));
+        }
+        context.reactor.drain(Key::Port(self.owner, slot), |reactor, buffer| {
+            let open = |port, caller| call(session, now, &mut room, Protocol::Udp, port, caller);
+            if let Some(Reply { flow, payload, .. }) = self.ports.receive(reactor, slot, buffer, open)? {
+                pass_on(session, now, flow, payload);
+            }
+            Ok(())
+        });
+    }
+
+    /// Puts the callers at a forwarded TCP port through to the router.
+    pub fn accept(&mut self, context: &mut Context<'_>, port: u16) {
+        let mut room = self.room_for_callers(context);
+        let (Context { reactor, session, .. }, Some(listener)) = (context, self.forwards.listeners.get(&port)) else {
+            return;
+        };
+        for (socket, caller) in reactor.accept(listener, Key::ForwardedTcp(self.owner, port)) {
+            let (leg, facts) = (Leg::new(socket), Facts::new(Protocol::Tcp, None, caller.into()));
+            if let Some(flow) = call(session, reactor.now, &mut room, Protocol::Tcp, port, caller) {
+                reactor.journal.counters.flows_opened += 1;
+                self.streams.add(reactor, *session, flow, leg, Start::Open, facts);
+            } else {
+                reactor.journal.counters.flows_refused_by_limit += u64::from(self.connected);
+            }
+        }
     }
 
     pub fn withdraw_ungranted_ports(&mut self, context: &mut Context<'_>) {
-        for (slot, port) in self.ports.forwarded() {
-            if !self.is_granted(port) {
-                self.ports.close(context.session, slot, refusal::NOT_ALLOWED);
-            }
-        }
+        let keep = |port| is_granted(&self.grant, port);
+        self.forwards.retain(context.session, &mut self.ports, refusal::NOT_ALLOWED, keep);
     }
 
     /// The router resets this flow once it has read the news.
@@ -259,7 +299,7 @@ impl Peer {
     pub fn announce_load(&mut self, context: &mut Context<'_>) {
         self.turns += 1;
         if context.reactor.now >= self.next_load_notice {
-            if std::mem::take(&mut self.turns) >= HEAVY_USE && context.reactor.is_saturated() {
+            if std::mem::take(&mut self.turns) >= HEAVY_USE && context.reactor.busy() >= PROCESSOR_BOUND {
                 self.announce(context, &Address::Busy);
             }
             self.next_load_notice = context.reactor.now + LOAD_NOTICE;
@@ -269,8 +309,8 @@ impl Peer {
     /// Resets every flow, at both ends.
     pub fn disconnect(&mut self, context: &mut Context<'_>) {
         self.streams.retain(context.session, |_, _, _| false);
-        self.ports.close_all(context.session);
-        for flow in self.lookups.cancel(|_| true) {
+        self.forwards.retain(context.session, &mut self.ports, ResetCode::RESET, |_| false);
+        for flow in std::mem::take(&mut self.ports.mappings).contacts.into_keys().chain(self.lookups.cancel(|_| true)) {
             context.session.reset(flow, ResetCode::RESET);
         }
         self.set_connected(context.reactor, false);
@@ -283,6 +323,31 @@ impl Peer {
         self.totals.read(context.session, &mut context.reactor.journal);
         let links = merge_carriers(&stats.links, &self.totals);
         SessionSnapshot { name: self.grant.name.clone(), links, flows, devices, ..report::session(&stats) }
+    }
+}
+
+fn is_granted(grant: &RouterGrant, port: u16) -> bool {
+    port != 0 && grant.ports.iter().any(|range| range.contains(&port))
+}
+
+/// Opens a flow for a caller at a forwarded port, if there is `room`.
+fn call(
+    session: &mut Session,
+    now: Time,
+    room: &mut usize,
+    protocol: Protocol,
+    port: u16,
+    caller: SocketAddr,
+) -> Option<FlowId> {
+    *room = room.checked_sub(1)?;
+    session.open(now, Address::Call { protocol, port, caller }.opening(Policy::default(), false)).ok()
+}
+
+/// Sends the router a datagram, or the reason why one of its own was not delivered.
+fn pass_on(session: &mut Session, now: Time, flow: FlowId, datagram: Result<&[u8], ResetCode>) {
+    match datagram {
+        Ok(payload) => session.send_datagram(now, flow, refusal::escape(payload).as_deref().unwrap_or(payload)),
+        Err(code) => session.send_datagram(now, flow, &refusal::error_datagram(code)),
     }
 }
 

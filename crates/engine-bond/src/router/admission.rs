@@ -1,51 +1,43 @@
-//! Decides whether a flow from the LAN may open, and with which policy.
+//! Puts a router's flows to [`policy::admission`], with what only the system knows, and counts the outcomes.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
-use std::net::{IpAddr, SocketAddr};
 
 use bond::address::Address;
 use bond::{FlowId, OpenError, Policy, ResetCode, Session};
-use model::status::Code;
+use policy::admission::Refusal;
+use policy::rules::{Facts, Rules};
+use relay::Reactor;
 
 use super::lans::Lans;
-use super::rules::Rules;
-use crate::reactor::Reactor;
-use crate::refusal;
-use crate::usage::Facts;
-
-/// Numbering starts afresh beyond this many addresses. At worst, two devices then share one fair share for a while.
-const MAX_DEVICES: usize = 4096;
 
 #[derive(Default)]
 pub struct Admission {
-    pub rules: Rules,
+    inner: policy::admission::Admission,
     /// Present while some rule names a LAN interface.
     lans: Option<Lans>,
-    devices: HashMap<IpAddr, u16>,
 }
 
 impl Admission {
-    /// Call it at each change of settings, since interfaces may have changed too.
-    pub fn look_up_lans(&mut self, needed: bool) {
-        self.lans = needed.then(|| self.lans.take().unwrap_or_default());
+    /// Call it at each change of settings, since interfaces may have changed too. Returns whether the rules have.
+    pub fn set_rules(&mut self, rules: Rules) -> bool {
+        self.lans = rules.match_interfaces().then(|| self.lans.take().unwrap_or_default());
         self.lans.iter_mut().for_each(Lans::forget);
+        std::mem::replace(&mut self.inner.rules, rules) != self.inner.rules
+    }
+
+    fn with_interface<'a>(&mut self, facts: &'a Facts) -> Cow<'a, Facts> {
+        match (&mut self.lans, facts.interface, facts.inside) {
+            (Some(lans), None, Some(device)) => {
+                Cow::Owned(Facts { interface: lans.interface_of(device), ..facts.clone() })
+            }
+            _ => Cow::Borrowed(facts),
+        }
     }
 
     /// `None` if a rule blocks the flow.
     pub fn policy(&mut self, facts: &Facts) -> Option<Policy> {
-        let mut facts = Cow::Borrowed(facts);
-        if let (Some(lans), None, Some(device)) = (&mut self.lans, facts.interface, facts.inside) {
-            facts.to_mut().interface = lans.interface_of(device);
-        }
-        // The hub may use any of a name's addresses, and tries the first one first. A name's owner can change them,
-        // so they never lift a block.
-        let mut policy = self.rules.policy(&facts)?;
-        for &ip in facts.resolved.iter().rev() {
-            let outside = SocketAddr::new(ip, facts.outside.port()).into();
-            policy = self.rules.policy(&Facts { outside, ..Facts::clone(&facts) })?;
-        }
-        Some(Policy { device: facts.inside.map_or(0, |inside| self.device(inside.ip())), ..policy })
+        let facts = self.with_interface(facts);
+        self.inner.policy(&facts)
     }
 
     pub fn open(
@@ -56,34 +48,16 @@ impl Admission {
         address: &Address,
         confirm: bool,
     ) -> Result<FlowId, ResetCode> {
-        let Some(policy) = self.policy(facts) else {
-            reactor.journal.counters.flows_blocked_by_rule += 1;
-            return Err(refusal::BLOCKED);
-        };
-        match session.open(reactor.now, address.opening(policy, confirm)) {
-            Ok(flow) => {
-                reactor.journal.counters.flows_opened += 1;
-                Ok(flow)
+        let facts = self.with_interface(facts);
+        let opened = self.inner.open(reactor.now, session, &facts, address, confirm);
+        match opened {
+            Ok(_) => reactor.journal.counters.flows_opened += 1,
+            Err(Refusal::Blocked) => reactor.journal.counters.flows_blocked_by_rule += 1,
+            Err(Refusal::Session(OpenError::TooManyFlows(limit))) => {
+                reactor.journal.note_flow_limit(reactor.now, limit as usize);
             }
-            Err(OpenError::TooManyFlows(limit)) => {
-                reactor.journal.counters.flows_refused_by_limit += 1;
-                reactor.journal.note(reactor.now, Code::RouterLimit, || {
-                    format!(
-                        "new connections are refused, because the limit of {limit} flows is reached; look for a device \
-                         that opens too many, or raise `flows` under [limits] on both the router and the hub"
-                    )
-                });
-                Err(ResetCode::TOO_MANY_FLOWS)
-            }
-            Err(OpenError::AddressTooLong) => Err(refusal::UNSUPPORTED),
+            Err(_) => {}
         }
-    }
-
-    fn device(&mut self, address: IpAddr) -> u16 {
-        if self.devices.len() >= MAX_DEVICES && !self.devices.contains_key(&address) {
-            self.devices.clear();
-        }
-        let next = self.devices.len() as u16;
-        *self.devices.entry(address).or_insert(next)
+        opened.map_err(Refusal::code)
     }
 }

@@ -1,28 +1,28 @@
 //! The router's flows of both kinds.
 
-use std::net::TcpStream;
+use std::net::UdpSocket;
 use std::rc::Rc;
 
 use bond::address::Address;
-use bond::{Event, FlowId, Policy, ResetCode, Session};
+use bond::{Event, FlowId, Policy, ResetCode, Session, refusal};
+use model::Protocol;
 use model::status::Code;
-use proxy::{outbound, socket};
+use policy::nat::Numbering;
+use policy::rules::{Facts, Rules};
+use proxy::outbound;
+use relay::Reactor;
+use relay::stream::{Leg, Start, Streams};
+use relay::udp::Datagrams;
 
 use super::admission::Admission;
-use super::datagrams::{Datagrams, Via};
 use super::names::{Names, Waiter};
-use super::rules::Rules;
-use crate::reactor::Reactor;
-use crate::refusal;
-use crate::streams::{Start, Streams};
-use crate::usage::Facts;
 
 pub struct Flows {
     pub admission: Admission,
     pub streams: Streams,
     pub datagrams: Datagrams,
     /// Some rule has a `destination`, so a name's addresses must be known before its flow opens.
-    pub resolves_names: bool,
+    resolves_names: bool,
     names: Names,
 }
 
@@ -32,7 +32,7 @@ impl Flows {
         Self {
             admission: Admission::default(),
             streams: Streams::new(0),
-            datagrams: Datagrams::new(mark),
+            datagrams: Datagrams::new(Numbering::Compact, mark),
             resolves_names: false,
             names: Names::default(),
         }
@@ -43,7 +43,7 @@ impl Flows {
         &mut self,
         reactor: &mut Reactor,
         session: &mut Session,
-        client: TcpStream,
+        client: Leg,
         start: Start,
         mut facts: Facts,
     ) {
@@ -53,28 +53,56 @@ impl Flows {
         let address = Address::Tcp(facts.outside.clone());
         match (self.admission.open(reactor, session, &facts, &address, matches!(start, Start::Proxied(..))), start) {
             (Ok(flow), start) => self.streams.add(reactor, session, flow, client, start, facts),
-            (Err(code), start) => turn_away(&client, &start, code),
+            (Err(code), start) => turn_away(client, &start, code),
         }
     }
 
-    /// Carries a datagram or a ping from the LAN, opening its flow if it is the first.
+    /// Carries a datagram or a ping from the LAN, opening its flow if it is the first. `socks` is the socket that it
+    /// came to, if by SOCKS.
     pub fn send(
         &mut self,
         reactor: &mut Reactor,
         session: &mut Session,
         mut facts: Facts,
-        via: Via<'_>,
+        socks: Option<&Rc<UdpSocket>>,
         payload: &[u8],
     ) {
-        if let Via::Socks(relay) = via
+        if let Some(relay) = socks
             && self.resolves_names
             && facts.outside.ip().is_none()
-            && !self.datagrams.has_flow(&facts, via)
+            && !self.datagrams.has_flow(&facts, socks)
             && let Some(policy) = self.must_ask(reactor, &mut facts)
         {
             return self.ask(reactor, session, facts, policy, Waiter::Datagram(Rc::downgrade(relay), payload.into()));
         }
-        self.datagrams.send(reactor, session, &mut self.admission, facts, via, payload);
+        let open = |reactor: &mut Reactor, facts: &Facts, association| {
+            let address = match (facts.protocol, facts.outside.ip()) {
+                (Protocol::Icmp, Some(ip)) => Address::Ping(ip),
+                _ => Address::Udp { to: facts.outside.clone(), association },
+            };
+            self.admission.open(reactor, session, facts, &address, false)
+        };
+        if let Some((flow, _)) = self.datagrams.route(reactor, facts, socks, payload, open) {
+            session.send_datagram(reactor.now, flow, payload);
+        }
+    }
+
+    /// Passes on to the LAN what the hub has sent on the datagram flow in `slot`.
+    pub fn deliver(&mut self, reactor: &mut Reactor, session: &mut Session, flow: FlowId, slot: usize) {
+        reactor.with_scratch(|reactor, buffer| {
+            while let Some(length) = session.receive_datagram(flow, buffer) {
+                self.datagrams.deliver(reactor, slot, refusal::unescape(&buffer[..length]));
+            }
+        });
+        self.datagrams.flush(reactor, slot);
+    }
+
+    pub fn serve_datagrams(&mut self, reactor: &mut Reactor, session: &mut Session, slot: usize) {
+        let now = reactor.now;
+        if let Some(expired) = self.datagrams.handle(reactor, slot, |flow, data| session.send_datagram(now, flow, data))
+        {
+            session.reset(expired, ResetCode::RESET);
+        }
     }
 
     /// The policy for a question to the hub, if the rules cannot decide without one.
@@ -102,9 +130,9 @@ impl Flows {
     ) {
         match (waiter, outcome) {
             (Waiter::Connection(client, start), Ok(())) => self.connect(reactor, session, client, start, facts),
-            (Waiter::Connection(client, start), Err(code)) => turn_away(&client, &start, code),
+            (Waiter::Connection(client, start), Err(code)) => turn_away(client, &start, code),
             (Waiter::Datagram(relay, payload), _) => match relay.upgrade().filter(|_| outcome.is_ok()) {
-                Some(relay) => self.send(reactor, session, facts, Via::Socks(&relay), &payload),
+                Some(relay) => self.send(reactor, session, facts, Some(&relay), &payload),
                 None => reactor.journal.counters.datagrams_dropped += 1,
             },
         }
@@ -115,7 +143,16 @@ impl Flows {
         if let Event::Reset { code, .. } = *event {
             note_refusal(reactor, code);
         }
-        if self.streams.handle_event(reactor, event) || self.datagrams.handle_event(reactor, session, event) {
+        if self.streams.handle_event(reactor, event) {
+            return true;
+        }
+        if let Event::Readable(flow) | Event::Reset { flow, .. } = *event
+            && let Some(slot) = self.datagrams.table.find_by_id(flow)
+        {
+            match *event {
+                Event::Reset { code, .. } => self.datagrams.handle_reset(reactor, slot, code),
+                _ => self.deliver(reactor, session, flow, slot),
+            }
             return true;
         }
         let Some((waiting, outcome)) = self.names.handle_event(reactor.now, session, event) else { return false };
@@ -125,28 +162,34 @@ impl Flows {
 
     /// New rules apply to the flows that are open, too.
     pub fn set_rules(&mut self, session: &mut Session, rules: Rules) {
-        if rules == self.admission.rules {
-            return;
+        self.resolves_names = rules.match_destinations();
+        if self.admission.set_rules(rules) {
+            self.reconsider(session, Admission::policy);
         }
-        self.admission.rules = rules;
-        let mut reconsider = |session: &mut Session, flow: FlowId, facts: &Facts| {
-            self.admission.policy(facts).map(|policy| session.set_policy(flow, policy)).is_some()
-        };
-        self.streams.retain(session, &mut reconsider);
-        self.datagrams.retain(session, reconsider);
     }
 
     pub fn reset_all(&mut self, session: &mut Session) {
         self.names.reset_all(session);
-        self.streams.retain(session, |_, _, _| false);
-        self.datagrams.retain(session, |_, _, _| false);
+        self.reconsider(session, |_, _| None);
+    }
+
+    /// Gives each flow its new policy, or resets it if it has none.
+    fn reconsider(&mut self, session: &mut Session, policy: impl Fn(&mut Admission, &Facts) -> Option<Policy>) {
+        let mut keep = |session: &mut Session, flow, facts: &Facts| {
+            policy(&mut self.admission, facts).map(|policy| session.set_policy(flow, policy)).is_some()
+        };
+        self.streams.retain(session, &mut keep);
+        for flow in self.datagrams.retain(|id, flow| keep(session, id, &flow.usage.facts)) {
+            session.reset(flow, ResetCode::RESET);
+        }
     }
 }
 
-fn turn_away(mut client: &TcpStream, start: &Start, code: ResetCode) {
-    match start {
-        Start::Proxied(dialect, ..) => drop(std::io::Write::write(&mut client, &dialect.denied(refusal::denial(code)))),
-        _ => socket::reset_on_close(client, true),
+/// A client of the proxy port is told why. Any other is reset.
+fn turn_away(mut client: Leg, start: &Start, code: ResetCode) {
+    if let Start::Proxied(dialect, ..) = start {
+        client.write_until_full(&dialect.denied(relay::refusal::denial(code)));
+        client.close_cleanly();
     }
 }
 

@@ -5,17 +5,16 @@ use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use bond::address::Address;
-use bond::{Event, FlowId, Policy, ResetCode, Session, Time};
+use bond::{Event, FlowId, Policy, ResetCode, Session, Time, refusal};
 use model::Protocol;
 use model::engine::Forward;
 use model::status::Code;
+use policy::rules::Facts;
 use proxy::{outbound, socket, transparent};
+use relay::stream::{Leg, Start};
+use relay::{Key, Reactor};
 
 use super::flows::Flows;
-use crate::reactor::{Key, Reactor};
-use crate::refusal;
-use crate::streams::Start;
-use crate::usage::Facts;
 
 /// A refused request is repeated, at intervals that double between these, in case the hub's config has changed.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -136,15 +135,23 @@ impl Forwards {
         let connected = if call.protocol == Protocol::Tcp {
             mark.map_or_else(|| outbound::connect(target), |mark| transparent::connect_from(call.caller, target, mark))
                 .map(|socket| {
-                    flows.streams.add(reactor, session, call.flow, socket, Start::Connecting(Vec::new()), facts)
+                    flows.streams.add(
+                        reactor,
+                        session,
+                        call.flow,
+                        Leg::new(socket),
+                        Start::Connecting(Vec::new()),
+                        facts,
+                    )
                 })
         } else {
             udp_socket(call.caller, target, mark)
-                .and_then(|socket| flows.datagrams.add_forward(reactor, session, call.flow, socket, facts))
+                .and_then(|socket| flows.datagrams.add_forward(reactor, call.flow, socket, facts))
+                .map(|slot| flows.deliver(reactor, session, call.flow, slot))
         };
         connected.map_err(|error| {
             reactor.journal.note_socket_error(reactor.now, &error);
-            refusal::code_for(&error)
+            relay::refusal::code_for(&error)
         })
     }
 }

@@ -2,20 +2,19 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use bond::{LinkId, LinkState, SessionStats, Time, UpDown};
 use model::engine::{LinkSnapshot, WanLink};
 use model::status::Code;
+use policy::carrier::MEASUREMENT_PERIOD;
+use policy::rules::Rules;
+use relay::{Key, Reactor};
 use slab::Slab;
 
 use super::link::Link;
-use super::rules::Rules;
 use crate::carrier::{BURST, BURSTS_A_TURN, Inbox};
-use crate::reactor::{Key, Reactor};
 use crate::totals::Totals;
 
-const UPKEEP: Duration = Duration::from_secs(1);
 /// Wire bytes that make the links worth watching for a throttle; keep-alives alone take long to reach it.
 const TRAFFIC: u64 = 8 << 10;
 /// Names of departed links whose byte counts are kept for their return.
@@ -53,7 +52,7 @@ impl Links {
         self.retain(reactor, bond, |link| wanted.iter().any(|settings| settings.bond.name == link.name()));
         let mut left_out = Vec::new();
         for mut settings in wanted {
-            settings.bond.labels = rules.labels(&settings);
+            settings.bond.labels = rules.labels(&settings.bond.name, settings.device.as_deref());
             let name = settings.bond.name.clone();
             if let Some((_, link)) = self.links.iter_mut().find(|(_, link)| link.name() == name) {
                 link.update(reactor, bond, settings, hub);
@@ -63,14 +62,9 @@ impl Links {
                 left_out.push(name);
             }
         }
-        if left_out.is_empty() {
-            reactor.journal.clear(Code::TooManyLinks);
-        } else {
-            let (limit, names) = (bond::MAX_LINKS, left_out.join(", "));
-            reactor
-                .journal
-                .raise(Code::TooManyLinks, format!("a bond holds {limit} links, so these are not used: {names}"));
-        }
+        let message =
+            || format!("a bond holds {} links, so these are not used: {}", bond::MAX_LINKS, left_out.join(", "));
+        reactor.journal.set(Code::TooManyLinks, (!left_out.is_empty()).then(message));
         self.schedule_upkeep(reactor);
     }
 
@@ -137,14 +131,10 @@ impl Links {
         if reactor.now < self.next_upkeep {
             return self.schedule_upkeep(reactor);
         }
-        (self.next_upkeep, self.wire_at_upkeep) = (reactor.now + UPKEEP, self.wire_total());
+        (self.next_upkeep, self.wire_at_upkeep) = (reactor.now + MEASUREMENT_PERIOD, self.wire_total());
         let stats = bond.stats(reactor.now);
-        let mut unsettled = false;
         for (_, link) in &mut self.links {
-            unsettled |= link.upkeep(reactor, bond, &stats);
-        }
-        if unsettled {
-            self.schedule_upkeep(reactor);
+            link.upkeep(reactor, bond, &stats);
         }
     }
 

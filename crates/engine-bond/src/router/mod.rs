@@ -1,37 +1,34 @@
 //! The router's side: flows from the LAN go into one session, whose packets go out on the links.
 
 mod admission;
-mod associations;
-mod datagrams;
-mod fallback;
 mod flows;
 mod forwards;
-mod intercept;
 mod lans;
 mod link;
 mod links;
 mod names;
-mod pings;
 mod proxy_port;
-mod rules;
-mod run;
 
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use bond::address::{Address, FEATURE_IPV6};
-use bond::{Event, GateKey, PublicKey, RouterConfig, SecretKey, Time};
-use model::engine::{HubTarget, Notice, RouterSettings, RouterSetup, SessionSnapshot, Snapshot};
+use bond::{Event, GateKey, PublicKey, RouterConfig, SecretKey, Time, refusal};
+use model::engine::{HubTarget, Intercept, Notice, RouterSettings, RouterSetup, SessionSnapshot, Snapshot};
 use model::status::Code;
+use policy::rules::Rules;
+use policy::usage;
+use relay::stream::Start;
+use relay::{Interception, Key, Reactor, Ready, Role};
 
-use super::reactor::{Key, Reactor, Ready, Role};
-use super::totals::Totals;
-use super::{Error, refusal, report, usage};
-use flows::Flows;
-use forwards::Forwards;
-use intercept::Interception;
-use links::Links;
-use proxy_port::ProxyPort;
-use rules::Rules;
+use self::flows::Flows;
+use self::forwards::Forwards;
+use self::links::Links;
+use self::proxy_port::ProxyPort;
+use crate::carrier::has_fast_aes;
+use crate::error::Error;
+use crate::report;
+use crate::totals::Totals;
 
 /// How long the hub's word that it is busy holds; it repeats it every second.
 const BUSY_NOTICE_LIFE: Duration = Duration::from_secs(3);
@@ -53,16 +50,20 @@ pub struct Router {
     links: Links,
     flows: Flows,
     forwards: Forwards,
-    interception: Option<Interception>,
+    interception: Interception,
     proxy_port: ProxyPort,
-    tun_reader: proxy::packet::Reader,
 }
 
 impl Router {
     pub fn new(reactor: &mut Reactor, setup: RouterSetup) -> Result<Self, Error> {
         proxy::socket::raise_descriptor_limit()?;
         let intercept = setup.intercept.as_ref();
-        let options = bond::Options::default();
+        let listen = |intercept: &Intercept| {
+            let failed = Error::listen("intercepted traffic", (Ipv4Addr::LOCALHOST, intercept.port).into());
+            Interception::new(reactor, intercept).map_err(failed)
+        };
+        let (interception, options) =
+            (intercept.map(listen).transpose()?.unwrap_or_default(), bond::Options::default());
         Ok(Self {
             bond: new_bond(reactor, &setup.key, (setup.key.public(), setup.key.gate()), options, setup.limits),
             key: setup.key,
@@ -78,9 +79,8 @@ impl Router {
             links: Links::new(),
             flows: Flows::new(intercept.map(|intercept| intercept.mark)),
             forwards: Forwards::new(intercept.map(|intercept| intercept.forward_mark)),
-            interception: intercept.map(|intercept| Interception::new(reactor, intercept)).transpose()?,
+            interception,
             proxy_port: ProxyPort::default(),
-            tun_reader: proxy::packet::Reader::default(),
         })
     }
 
@@ -168,20 +168,21 @@ fn new_bond(
     options: bond::Options,
     limits: bond::Limits,
 ) -> bond::Router {
-    let (key, fast_aes, seed) = (key.clone(), super::has_fast_aes(), rand::random());
+    let (key, fast_aes, seed) = (key.clone(), has_fast_aes(), rand::random());
     bond::Router::new(reactor.now, RouterConfig { key, hub, gate, options, limits, fast_aes, seed })
 }
 
 impl Role for Router {
     type Settings = RouterSettings;
+    type Error = Error;
 
     fn apply(&mut self, reactor: &mut Reactor, settings: RouterSettings) -> Result<(), Error> {
-        let names_a_lan = settings.rules.iter().any(|rule| !rule.interfaces.is_empty());
-        let names_a_destination = settings.rules.iter().any(|rule| !rule.destinations.is_empty());
         // All that can fail comes first.
-        let rules = Rules::new(settings.rules)?;
+        let rules = Rules::new(settings.rules).map_err(|_| Error::TooManyLinkSets)?;
         self.proxy_port.listen(reactor, settings.proxy)?;
-        pings::set_device(reactor, &mut self.flows.datagrams.tun, settings.tun);
+        if let Err(error) = self.flows.datagrams.set_tun(reactor, settings.tun) {
+            tracing::warn!("pings will not be carried: cannot watch the TUN device: {error}");
+        }
 
         if std::mem::replace(&mut self.options, settings.options) != self.options {
             self.bond.set_options(reactor.now, self.options);
@@ -192,8 +193,6 @@ impl Role for Router {
             self.change_hub(reactor, hub);
         }
         self.links.apply(reactor, &mut self.bond, settings.links, &addresses, &rules);
-        self.flows.admission.look_up_lans(names_a_lan);
-        self.flows.resolves_names = names_a_destination;
         self.flows.set_rules(self.bond.session(), rules);
         self.forwards.set(reactor, self.bond.session(), settings.forwards);
         if self.has_had_session {
@@ -204,18 +203,26 @@ impl Role for Router {
 
     fn handle(&mut self, reactor: &mut Reactor, key: Key, ready: Ready) {
         let (session, flows) = (self.bond.session(), &mut self.flows);
-        match (key, &self.interception) {
-            (Key::Link(slot), _) => self.links.receive_udp(reactor, &mut self.bond, slot),
-            (Key::Carrier(slot), _) => self.links.serve_tcp(reactor, &mut self.bond, slot),
-            (Key::Upkeep, _) => self.links.upkeep(reactor, &mut self.bond),
-            (Key::Stream(_, slot), _) => flows.streams.handle(reactor, session, slot, ready),
-            (Key::Datagrams(slot), _) => flows.datagrams.handle(reactor, session, slot),
-            (Key::InterceptedTcp(family), Some(ports)) => ports.accept(reactor, session, flows, family),
-            (Key::InterceptedUdp(family), Some(ports)) => ports.receive(reactor, session, flows, family),
-            (Key::Tun, _) => pings::receive(reactor, session, flows, &mut self.tun_reader),
-            (Key::ProxyListener, _) => self.proxy_port.accept(reactor),
-            (Key::ProxyClient(slot), _) => self.proxy_port.handle(reactor, session, flows, slot),
-            (Key::Forwards, _) if self.has_had_session => self.forwards.request(reactor, session),
+        match key {
+            Key::Link(slot) => self.links.receive_udp(reactor, &mut self.bond, slot),
+            Key::Carrier(slot) => self.links.serve_tcp(reactor, &mut self.bond, slot),
+            Key::Upkeep => self.links.upkeep(reactor, &mut self.bond),
+            Key::Stream(_, slot) => flows.streams.handle(reactor, session, slot, ready),
+            Key::Datagrams(slot) => flows.serve_datagrams(reactor, session, slot),
+            Key::InterceptedTcp(family) => {
+                for (client, facts) in self.interception.accept(reactor, family) {
+                    flows.connect(reactor, session, client, Start::Open, facts);
+                }
+            }
+            Key::InterceptedUdp(_) | Key::Tun => reactor.drain(key, |reactor, buffer| {
+                if let Some((facts, payload)) = self.interception.receive(key, &mut flows.datagrams.tun, buffer)? {
+                    flows.send(reactor, session, facts, None, payload);
+                }
+                Ok(())
+            }),
+            Key::ProxyListener => self.proxy_port.accept(reactor),
+            Key::ProxyClient(slot) => self.proxy_port.handle(reactor, session, flows, slot),
+            Key::Forwards if self.has_had_session => self.forwards.request(reactor, session),
             _ => {}
         }
         self.serve_events(reactor);
@@ -238,20 +245,14 @@ impl Role for Router {
     fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot {
         let mut stats = self.bond.stats(reactor.now);
         stats.handshakes += self.earlier_handshakes;
-        let dropped = self.earlier_dropped + stats.dropped;
+        report::count_drops(reactor, self.earlier_dropped + stats.dropped);
         self.totals.read(self.bond.session(), &mut reactor.journal);
         let links = self.links.snapshot(&stats, &self.totals);
         let usages = self.flows.streams.usages().chain(self.flows.datagrams.usages());
         let (flows, devices) = usage::busiest(reactor.now, busiest, usages);
         let session = SessionSnapshot { links, flows, devices, ..report::session(&stats) };
         let hub_is_busy = reactor.now < self.hub_is_busy_until;
-        Snapshot {
-            sessions: vec![session],
-            counters: report::with_drops(reactor.journal.counters, dropped),
-            hub_is_busy,
-            proxy: self.proxy_port.address(),
-            ..Snapshot::default()
-        }
+        Snapshot { sessions: vec![session], hub_is_busy, proxy: self.proxy_port.address(), ..Snapshot::default() }
     }
 
     fn reset_flows(&mut self, reactor: &mut Reactor) {

@@ -2,17 +2,15 @@
 
 use std::collections::HashMap;
 use std::io::IoSlice;
-use std::net::{IpAddr, TcpStream, UdpSocket};
+use std::net::{IpAddr, UdpSocket};
 use std::rc::Weak;
 use std::time::Duration;
 
 use bond::address::{self, Address};
-use bond::{Event, FlowId, Peek, Policy, ResetCode, Session, Time};
+use bond::{Event, FlowId, Peek, Policy, ResetCode, Session, Time, refusal};
 use model::Destination;
-
-use crate::refusal;
-use crate::streams::Start;
-use crate::usage::Facts;
+use policy::rules::Facts;
+use relay::stream::{Leg, Start};
 
 /// How long an answer is used. It spares a page's many connections a round trip each.
 const LIFE: Duration = Duration::from_secs(30);
@@ -23,7 +21,7 @@ const MAX_WAITING: usize = 512;
 const MAX_WAITING_OF_A_DEVICE: usize = 128;
 
 pub enum Waiter {
-    Connection(TcpStream, Start),
+    Connection(Leg, Start),
     /// From the SOCKS association with this socket.
     Datagram(Weak<UdpSocket>, Vec<u8>),
 }

@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use bond::{Session, Time};
 use model::Protocol;
+use policy::rules::Facts;
 use proxy::negotiate::{self, Negotiation, Step};
 use proxy::{socket, socks};
+use relay::stream::{Leg, Start};
+use relay::{Key, Reactor};
 use slab::Slab;
 
-use super::datagrams::Via;
 use super::flows::Flows;
-use crate::Error;
-use crate::reactor::{BATCH, Key, Reactor};
-use crate::streams::Start;
-use crate::usage::Facts;
+use crate::error::Error;
 
 /// Clients that have yet to say where they are going, or that hold a UDP association.
 const MAX_CLIENTS: usize = 4096;
@@ -71,8 +70,7 @@ impl ProxyPort {
 
     pub fn accept(&mut self, reactor: &mut Reactor) {
         let Some((_, listener)) = &self.listener else { return };
-        for _ in 0..BATCH {
-            let Some((socket, address)) = reactor.accept(listener, Key::ProxyListener) else { return };
+        for (socket, address) in reactor.accept(listener, Key::ProxyListener) {
             let key = Key::ProxyClient(self.clients.vacant_key());
             if self.clients.len() < MAX_CLIENTS && reactor.watch(&socket, key).is_ok() {
                 let deadline = reactor.now + NEGOTIATION_TIME;
@@ -81,7 +79,6 @@ impl ProxyPort {
                 reactor.wake_around(key, deadline);
             }
         }
-        reactor.defer(Key::ProxyListener);
     }
 
     pub fn handle(&mut self, reactor: &mut Reactor, session: &mut Session, flows: &mut Flows, slot: usize) {
@@ -96,7 +93,13 @@ impl ProxyPort {
             Ok(Step::Connect { destination, first_bytes, dialect, exchange }) => {
                 let Client { socket, address, .. } = self.clients.remove(slot);
                 let facts = Facts::new(Protocol::Tcp, Some(address), destination);
-                flows.connect(reactor, session, socket, Start::Proxied(dialect, first_bytes, exchange), facts);
+                flows.connect(
+                    reactor,
+                    session,
+                    Leg::new(socket),
+                    Start::Proxied(dialect, first_bytes, exchange),
+                    facts,
+                );
             }
             _ => drop(self.clients.remove(slot)),
         }
@@ -148,7 +151,7 @@ impl Client {
             match socks::parse_datagram(&buffer[..length]).filter(|_| sender.ip() == self.address.ip()) {
                 Some((destination, payload)) => {
                     let facts = Facts::new(Protocol::Udp, Some(sender), destination);
-                    flows.send(reactor, session, facts, Via::Socks(relay), payload);
+                    flows.send(reactor, session, facts, Some(relay), payload);
                 }
                 None => reactor.journal.counters.datagrams_dropped += 1,
             }

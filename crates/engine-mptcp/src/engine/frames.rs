@@ -4,6 +4,7 @@
 //! gracefully for a process that was killed, which would pass a truncated stream off as complete.
 
 pub(super) const HEADER: usize = 4;
+pub(super) const END: [u8; HEADER] = [0; HEADER];
 
 pub(super) fn header(length: usize) -> [u8; HEADER] {
     (length as u32).to_be_bytes()

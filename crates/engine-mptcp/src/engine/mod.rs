@@ -1,81 +1,69 @@
 //! The `mptcp` engine: each intercepted connection crosses to the hub as one MPTCP connection, with a subflow in
 //! each link's WireGuard tunnel. UDP and ping take turns over the tunnels. docs/mptcp.md describes the messages.
 
+mod connection;
 mod frames;
 mod hub;
 mod identity;
 mod installation;
-mod reactor;
-mod relay;
 mod router;
 mod settings;
+mod transport;
 mod wire;
 
 use std::sync::Arc;
 
-use host::Context as _;
 use host::watch::{Subscription, Watcher};
-use mio::{Poll, Waker};
-use model::engine::{FlowSnapshot, HubSettings, Notify, RouterSettings, Snapshot};
-use proxy::data_path::{Remote, Thread};
+use model::engine::{Engine, Error, HubSettings, Notify, RouterSettings, Snapshot};
+use relay::{DataPath, Reactor, Role};
 
+use self::hub::Hub;
 pub use self::identity::{MAX_LINKS, hub_answers};
-use self::reactor::{Job, Reactor, Role, Running, Source, WAKER, batch};
-use self::settings::LinkSettings;
+use self::router::Router;
 pub use self::settings::{HubSetup, RouterSetup};
-use crate::{Error, Result};
 
-/// A running data path. Dropping it resets its flows and removes what it installed.
-pub struct Engine<S> {
+pub fn start_router(
+    setup: RouterSetup,
+    settings: RouterSettings,
+    notify: Notify,
+) -> Result<impl Engine<RouterSettings>, Error> {
+    Watched::start(settings, notify, |reactor| Router::new(reactor, setup), Router::repair)
+}
+
+pub fn start_hub(setup: HubSetup, settings: HubSettings, notify: Notify) -> Result<impl Engine<HubSettings>, Error> {
+    Watched::start(settings, notify, |reactor| Hub::new(reactor, setup), Hub::repair)
+}
+
+/// A data path that repairs what it installed whenever the host's routes or firewall change.
+struct Watched<R> {
     // First, so that no repair is asked of a thread that is stopping.
     _watcher: Watcher,
-    thread: Thread<Job<S>>,
+    data_path: DataPath<R>,
 }
 
-pub fn start_router(setup: RouterSetup, settings: RouterSettings, notify: Notify) -> Result<Engine<RouterSettings>> {
-    Engine::start(settings, notify, |reactor| router::Router::new(reactor, setup))
-}
-
-pub fn start_hub(setup: HubSetup, settings: HubSettings, notify: Notify) -> Result<Engine<HubSettings>> {
-    Engine::start(settings, notify, |reactor| hub::Hub::new(reactor, setup))
-}
-
-impl<S: Send + 'static> Engine<S> {
-    fn start<R: Role<Settings = S>>(
-        settings: S,
+impl<R: Role<Error = crate::Error>> Watched<R> {
+    fn start(
+        settings: R::Settings,
         notify: Notify,
-        make_role: impl FnOnce(Reactor) -> Result<R> + Send + 'static,
-    ) -> Result<Self> {
-        let action = "start the data path";
+        make_role: impl FnOnce(&mut Reactor) -> crate::Result<R> + Send + 'static,
+        repair: fn(&mut R, &mut Reactor, bool) -> crate::Result<()>,
+    ) -> Result<Self, Error> {
         let changes = Subscription::new()?;
-        let poll = Poll::new().cannot(action)?;
-        let waker = Waker::new(poll.registry(), WAKER).cannot(action)?;
-        let prepare = move || Running::new(poll, notify, make_role, settings);
-        let thread = Thread::start(move || waker.wake(), prepare).cannot(action)??;
-        let remote = Arc::clone(&thread.remote);
-        let watcher = changes.watch(move |changed| ask(&remote, move |role| role.repair(changed.firewall))?)?;
-        Ok(Self { _watcher: watcher, thread })
+        let data_path = DataPath::start(None, settings, notify, make_role)?;
+        let remote = Arc::clone(&data_path.remote);
+        let watcher = changes.watch(move |changed| -> Result<(), Error> {
+            Ok(remote.call(move |role, reactor| repair(role, reactor, changed.firewall))??)
+        })?;
+        Ok(Self { _watcher: watcher, data_path })
     }
 }
 
-impl<S: Send + 'static> model::engine::Engine<S> for Engine<S> {
-    fn apply(&self, settings: S) -> std::result::Result<(), model::engine::Error> {
-        Ok(ask(&self.thread.remote, |role| role.apply(settings))??)
+impl<R: Role> Engine<R::Settings> for Watched<R> {
+    fn apply(&self, settings: R::Settings) -> Result<(), Error> {
+        self.data_path.apply(settings)
     }
 
-    fn snapshot(&self, busiest: usize) -> std::result::Result<Snapshot, model::engine::Error> {
-        Ok(ask(&self.thread.remote, move |role| role.report(busiest))?)
+    fn snapshot(&self, busiest: usize) -> Result<Snapshot, Error> {
+        self.data_path.snapshot(busiest)
     }
-}
-
-fn keep_busiest(flows: &mut Vec<FlowSnapshot>, count: usize) {
-    flows.sort_by(|a, b| b.rate.total_cmp(&a.rate));
-    flows.truncate(count);
-}
-
-fn ask<S, T: Send + 'static>(
-    remote: &Remote<Job<S>>,
-    job: impl FnOnce(&mut dyn Role<Settings = S>) -> T + Send + 'static,
-) -> Result<T> {
-    remote.ask(|reply| Box::new(move |role| drop(reply.send(job(role))))).ok_or(Error::Stopped)
 }

@@ -1,18 +1,9 @@
 //! What router and hub say to each other inside the tunnels. Numbers are big-endian.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
-use std::time::Duration;
 
 const VERSION: u8 = 1;
 const LONGEST_NAME: usize = 32;
-/// RFC 4787 recommends five minutes for a mapping.
-const FLOW_LIFE: Duration = Duration::from_secs(300);
-
-/// How long either end keeps an idle UDP or ping flow; no message ends one. A full table keeps its flows for less
-/// time, since most are DNS queries that were answered long ago.
-pub(super) fn flow_life(open: usize, most: usize) -> Duration {
-    if open > most / 4 * 3 { FLOW_LIFE / 10 } else { FLOW_LIFE }
-}
 
 /// The first bytes of each MPTCP connection. Data follows without waiting for the answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

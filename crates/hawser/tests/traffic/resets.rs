@@ -38,7 +38,7 @@ fn a_slow_reader_gets_all_that_was_acknowledged_and_then_the_reset() {
         for (case, (leaver, mut reader)) in pairs.into_iter().enumerate() {
             let block = &block;
             scope.spawn(move || {
-                let acknowledged = fill(&leaver, block) - proxy::farewell::unacknowledged(&leaver) as usize;
+                let acknowledged = fill(&leaver, block) - proxy::socket::unacknowledged(&leaver) as usize;
                 reset(leaver);
                 // A reader that also speaks, into a connection that is gone.
                 for _ in 0..30 {

@@ -1,8 +1,7 @@
 //! The hub's end: one WireGuard interface for every link of every router, and ordinary sockets beyond it.
 
-mod datagrams;
+mod flows;
 mod session;
-mod streams;
 mod tunnel;
 
 use std::collections::HashMap;
@@ -11,333 +10,235 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use host::Context;
-use mio::{Interest, Token};
 use model::PublicKey;
 use model::engine::{HubSettings, LinkSnapshot, Notice, RouterGrant, SessionSnapshot, Snapshot};
-use model::status::{Code, Counters};
-use proxy::{Guard, outbound};
+use model::status::Code;
+use policy::admission::RouterShare;
+use policy::guard::Guard;
+use policy::nat::Purpose;
+use proxy::outbound;
+use relay::stream::Leg;
+use relay::{Key, Owner, Reactor, Ready, Role};
 use slab::Slab;
 
-use self::datagrams::Datagrams;
+use self::flows::{Flows, Permissions};
 use self::session::Session;
-use self::streams::Stream;
 use self::tunnel::Tunnel;
-use super::identity::{HUB_ADDRESS, HUB_SERVICE, RouterId, TUNNEL_ADDRESSES};
+use super::identity::{HUB_ADDRESS, HUB_SERVICE, MAX_LINKS, RouterId};
 use super::installation::{End, Installation};
-use super::relay::{self, CHUNK, Leg, Progress};
-use super::wire::{Message, flow_life};
-use super::{HubSetup, MAX_LINKS, Reactor, Role, Source, batch, keep_busiest};
-use crate::Result;
+use super::settings::HubSetup;
+use super::transport::mptcp_socket;
+use super::wire::Message;
 use crate::endpoints::AUDIT_INTERVAL;
 use crate::wireguard::{Config, Filter};
+use crate::{Error, Result};
 
 /// How often the tunnel's peers are looked over. With the kernel's WireGuard, that runs a program.
 const PEER_SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Hub {
-    reactor: Reactor,
     listener: TcpListener,
-    streams: Slab<Stream>,
-    datagrams: Datagrams,
-    sessions: HashMap<RouterId, Session>,
-    gate: Gate,
+    /// By [`Owner`]. Before the tunnel, so that their resets can still leave by it.
+    routers: Slab<(Session, Flows)>,
+    owners: HashMap<RouterId, usize>,
+    permissions: Permissions,
     tunnel: Tunnel,
     setup: HubSetup,
-    most_flows: usize,
+    descriptors: u64,
     has_ipv6: bool,
-    buffer: Vec<u8>,
-    outgoing: Vec<u8>,
-    swept: Instant,
     peers_swept: Instant,
-    /// Why the last sweep could not put things right.
-    failure: Option<String>,
 }
 
-/// The destination guard, and the counters that it adds to.
-#[derive(Default)]
-struct Gate {
-    guard: Guard,
-    counters: Counters,
-}
-
-impl Gate {
-    fn permits(&mut self, destination: IpAddr) -> bool {
-        // Whatever the config allows, the tunnels' own addresses would lead to other routers.
-        let permitted = !TUNNEL_ADDRESSES.contains(&destination) && self.guard.permits(destination);
-        self.counters.flows_refused_by_guard += u64::from(!permitted);
-        permitted
-    }
-}
-
-fn listen(reactor: &Reactor) -> io::Result<TcpListener> {
-    let listener = relay::mptcp_socket(HUB_SERVICE)?;
+fn listen(reactor: &mut Reactor) -> io::Result<TcpListener> {
+    let listener = mptcp_socket(HUB_SERVICE)?;
     listener.set_reuse_address(true)?;
     listener.bind(&HUB_SERVICE.into())?;
     listener.listen(4096)?;
-    reactor.watch(&listener, Source::Listener(0).into(), Interest::READABLE)?;
+    reactor.watch(&listener, Key::CarrierListener(0))?;
     Ok(listener.into())
 }
 
-/// The router and the slot that a packet came from, which WireGuard has vouched for.
-fn sender(address: SocketAddr) -> Option<(RouterId, usize)> {
-    let IpAddr::V6(ip) = address.ip() else { return None };
-    Some(RouterId::split(ip)).filter(|(_, slot)| *slot < MAX_LINKS)
-}
-
 impl Hub {
-    pub fn new(reactor: Reactor, setup: HubSetup) -> Result<Self> {
+    pub fn new(reactor: &mut Reactor, setup: HubSetup) -> Result<Self> {
         let mut tunnel = Tunnel::new(Installation::begin(&setup.state_dir, End::Hub)?);
-        tunnel.install(&reactor)?;
-        let listener = listen(&reactor).cannot(format!("listen on {HUB_SERVICE}, inside the tunnels"))?;
-        let _ = proxy::socket::raise_descriptor_limit();
+        tunnel.install(reactor)?;
+        reactor.defer(Key::Upkeep);
         Ok(Self {
-            reactor,
-            listener,
-            streams: Slab::new(),
-            datagrams: Datagrams::default(),
-            sessions: HashMap::new(),
-            gate: Gate::default(),
+            listener: listen(reactor).cannot(format!("listen on {HUB_SERVICE}, inside the tunnels"))?,
+            routers: Slab::new(),
+            owners: HashMap::new(),
+            permissions: Permissions::default(),
             tunnel,
             setup,
-            most_flows: 0,
+            descriptors: proxy::socket::raise_descriptor_limit().unwrap_or(u64::MAX),
             has_ipv6: outbound::has_ipv6(),
-            buffer: vec![0; CHUNK],
-            outgoing: Vec::new(),
-            swept: Instant::now(),
             peers_swept: Instant::now(),
-            failure: None,
         })
     }
 
-    /// Counts a new flow against its router's limit, if there is room.
-    fn admit(&mut self, router: RouterId) -> bool {
-        let Some(session) = self.sessions.get_mut(&router) else { return false };
-        let has_room = session.flows < self.most_flows;
-        session.flows += usize::from(has_room);
-        let counters = &mut self.gate.counters;
-        *(if has_room { &mut counters.flows_opened } else { &mut counters.flows_refused_by_limit }) += 1;
-        has_room
+    /// Puts back whatever another program removed.
+    pub fn repair(&mut self, reactor: &mut Reactor, firewall_changed: bool) -> Result<()> {
+        let guarded = self.tunnel.installation.restore_firewall(firewall_changed);
+        self.tunnel.install(reactor).and(guarded)
     }
 
-    fn release(sessions: &mut HashMap<RouterId, Session>, router: RouterId) {
-        if let Some(session) = sessions.get_mut(&router) {
-            session.flows = session.flows.saturating_sub(1);
-        }
+    /// The router and the link's slot that a packet came from, which WireGuard has vouched for.
+    fn sender(&self, address: SocketAddr) -> Option<(usize, usize)> {
+        let IpAddr::V6(ip) = address.ip() else { return None };
+        let (router, slot) = RouterId::split(ip);
+        Some((*self.owners.get(&router)?, slot)).filter(|_| slot < MAX_LINKS)
     }
 
-    /// Ends the flows that a router has forgotten. What they brought is still delivered.
-    fn abandon_flows(&mut self, router: RouterId) {
-        self.streams.retain(|_, stream| stream.router != router || stream.abandon());
-        self.datagrams.retain(|flow| flow.router != router);
-        if let Some(session) = self.sessions.get_mut(&router) {
-            session.flows = self.streams.iter().filter(|(_, stream)| stream.router == router).count();
-        }
-    }
-
-    fn count_transfers(&mut self, now: Instant) {
+    fn count_transfers(&mut self, reactor: &mut Reactor) {
         let transfers = self.tunnel.interface.take_transfers();
-        self.gate.counters.datagrams_dropped += transfers.values().map(|transfer| transfer.failed_sends).sum::<u64>();
-        self.sessions.values_mut().for_each(|session| session.count(now, &transfers));
+        reactor.journal.counters.datagrams_dropped += transfers.values().map(|it| it.failed_sends).sum::<u64>();
+        self.routers.iter_mut().for_each(|(_, (session, _))| session.count(Instant::now(), &transfers));
     }
 
-    fn audit(&mut self, now: Instant) -> Result<()> {
+    fn audit(&mut self, reactor: &mut Reactor) -> Result<()> {
+        let now = Instant::now();
         if now - self.peers_swept >= PEER_SWEEP_INTERVAL {
             self.peers_swept = now;
-            self.count_transfers(now);
-            let silent = self.sessions.values_mut().flat_map(|session| session.take_silent_peers(now)).collect();
+            self.count_transfers(reactor);
+            let silent = self.routers.iter_mut().flat_map(|(_, (session, _))| session.take_silent_peers(now)).collect();
             self.tunnel.interface.forget(&silent)?;
         }
         self.tunnel.installation.set_limits()
     }
 
-    fn accept(&mut self) -> io::Result<()> {
-        let (stream, address) = self.listener.accept()?;
-        let inner = Leg::new(stream);
-        let Some((router, _)) = sender(address) else { return Ok(()) };
-        inner.stream.set_nonblocking(true)?;
-        self.reactor.watch_stream(&inner.stream, Source::Stream(self.streams.vacant_key()).into())?;
-        if self.admit(router) {
-            self.streams.insert(Stream::new(router, inner));
+    fn upkeep(&mut self, reactor: &mut Reactor) {
+        let failure = self.audit(reactor).err().map(|error| error.to_string());
+        reactor.journal.set(Code::NotApplied, failure);
+        self.has_ipv6 = outbound::has_ipv6();
+        for (_, (session, flows)) in &mut self.routers {
+            let connected = session.is_heard();
+            if std::mem::replace(&mut session.connected, connected) != connected {
+                reactor.journal.tell(Notice::Router { name: session.name.clone(), connected });
+            }
+            if session.gives_up() {
+                flows.abandon();
+                flows.connections.flush(reactor);
+            }
+            flows.expire(reactor.now, self.permissions.share);
         }
-        Ok(())
+        reactor.wake_at(Key::Upkeep, reactor.now + AUDIT_INTERVAL);
     }
 
-    fn advance(&mut self, key: usize, scratch: &mut [u8]) -> bool {
-        let Some(stream) = self.streams.get_mut(key) else { return false };
-        let progress = stream.advance(&self.reactor, &mut self.gate, key, scratch);
-        if matches!(progress, Ok(Progress::Closed) | Err(_)) {
-            Self::release(&mut self.sessions, self.streams.remove(key).router);
-        }
-        matches!(progress, Ok(Progress::Unfinished))
-    }
-
-    fn send(&mut self, message: &Message, to: Option<SocketAddr>) {
-        message.encode(&mut self.outgoing);
-        let sent =
-            to.is_some_and(|to| self.tunnel.channel().and_then(|channel| channel.send_to(&self.outgoing, to)).is_ok());
-        self.gate.counters.datagrams_dropped += u64::from(!sent);
-    }
-
-    fn take_message(&mut self, buffer: &mut [u8]) -> io::Result<()> {
+    fn take_message(&mut self, reactor: &mut Reactor, buffer: &mut [u8]) -> io::Result<()> {
         let (length, from) = self.tunnel.channel()?.recv_from(buffer)?;
-        let Some((router, slot)) = sender(from) else { return Ok(()) };
-        let Some(session) = self.sessions.get_mut(&router) else { return Ok(()) };
-        match Message::decode(&buffer[..length]) {
+        let Some((owner, slot)) = self.sender(from) else { return Ok(()) };
+        let (session, flows) = &mut self.routers[owner];
+        let (flow, purpose, remote, payload) = match Message::decode(&buffer[..length]) {
+            Some(Message::Udp { flow, remote, payload }) => (flow, Purpose::Udp(flow), remote, payload),
+            Some(Message::Ping { flow, remote, body }) => (flow, Purpose::Ping(flow.into()), (remote, 0).into(), body),
             Some(Message::Probe(probe)) => {
-                let (restarted, life) = (session.note_probe(slot, from, &probe), session.life);
-                if restarted {
-                    self.abandon_flows(router);
+                if session.note_probe(slot, from, &probe) {
+                    flows.abandon();
+                    flows.connections.flush(reactor);
                 }
-                self.send(&Message::Answer { stamp: probe.stamp, life, has_ipv6: self.has_ipv6 }, Some(from));
+                let answer = Message::Answer { stamp: probe.stamp, life: session.life, has_ipv6: self.has_ipv6 };
+                self.tunnel.send(reactor, &answer, Some(from));
+                return Ok(());
             }
-            Some(message @ Message::Udp { flow, remote, .. }) => self.forward(router, from, &message, flow, remote),
-            Some(message @ Message::Ping { flow, remote, .. }) => {
-                self.forward(router, from, &message, flow, (remote, 0).into())
+            _ => {
+                reactor.journal.counters.packets_malformed += 1;
+                return Ok(());
             }
-            _ => self.gate.counters.packets_malformed += 1,
+        };
+        if !flows.send(reactor, &mut self.permissions, purpose, remote, payload) {
+            self.tunnel.send(reactor, &Message::Refused { flow, remote }, Some(from));
         }
         Ok(())
     }
 
-    fn forward(&mut self, router: RouterId, from: SocketAddr, message: &Message, flow: u32, remote: SocketAddr) {
-        let known = self.datagrams.find(router, flow);
-        if !self.gate.permits(remote.ip()) || (known.is_none() && !self.admit(router)) {
-            return self.send(&Message::Refused { flow, remote }, Some(from));
+    fn serve_router(&mut self, reactor: &mut Reactor, owner: Owner, slot: usize, key: Key, ready: Ready) {
+        let Some((session, flows)) = self.routers.get_mut(owner as usize) else { return };
+        match key {
+            Key::Stream(..) => flows.streams.handle(reactor, &mut flows.connections, slot, ready),
+            Key::Connection(..) => flows.serve_connection(reactor, &mut self.permissions, slot, ready),
+            _ => {
+                let refusals = ready.failed.then(|| flows.ports.refusals(slot)).into_iter().flatten();
+                for message in refusals.filter_map(|refusal| flows.message(slot, refusal)) {
+                    self.tunnel.send(reactor, &message, session.next_channel());
+                }
+                reactor.drain(key, |reactor, buffer| {
+                    let reply = flows.ports.receive(reactor, slot, buffer, |_, _| None)?;
+                    if let Some(message) = reply.and_then(|reply| flows.message(slot, reply)) {
+                        self.tunnel.send(reactor, &message, session.next_channel());
+                    }
+                    Ok(())
+                });
+            }
         }
-        let key = known.or_else(|| {
-            let pinged = matches!(message, Message::Ping { .. }).then_some(remote.ip());
-            let opened = self.datagrams.open(&self.reactor, router, flow, pinged);
-            opened.inspect_err(|_| Self::release(&mut self.sessions, router)).ok()
-        });
-        let sent = key.is_some_and(|key| self.datagrams.flows[key].send(message).is_ok());
-        self.gate.counters.datagrams_dropped += u64::from(!sent);
-    }
-
-    fn take_reply(&mut self, key: usize, buffer: &mut [u8]) -> io::Result<()> {
-        let flow = self.datagrams.flows.get_mut(key).ok_or(io::ErrorKind::WouldBlock)?;
-        let Some(message) = flow.receive(buffer)? else { return Ok(()) };
-        flow.used = Instant::now();
-        let to = self.sessions.get_mut(&flow.router).and_then(Session::next_channel);
-        self.send(&message, to);
-        Ok(())
+        flows.connections.flush(reactor);
     }
 }
 
 impl Role for Hub {
     type Settings = HubSettings;
+    type Error = Error;
 
-    fn apply(&mut self, settings: HubSettings) -> Result<()> {
-        let mut wanted = HashMap::new();
+    fn apply(&mut self, _: &mut Reactor, settings: HubSettings) -> Result<()> {
+        // A stream takes two descriptors.
+        let share = RouterShare::new(settings.limits.flows as usize, self.descriptors / 2, settings.routers.len());
+        self.permissions = Permissions { guard: Guard::new(settings.allow, settings.deny), share };
+        let mut revoked = std::mem::take(&mut self.owners);
         for RouterGrant { name, key: PublicKey(key), .. } in settings.routers {
-            let session = self
-                .sessions
-                .entry(RouterId::of(&key))
-                .or_insert_with(|| Session::new(name.clone(), self.setup.key, key));
-            session.name = name;
-            wanted.insert(RouterId::of(&key), session.peers.clone());
+            let id = RouterId::of(&key);
+            let owner = *self.owners.entry(id).or_insert_with(|| {
+                revoked.remove(&id).unwrap_or_else(|| {
+                    let flows = Flows::new(self.routers.vacant_key() as Owner);
+                    self.routers.insert((Session::new(name.clone(), self.setup.key, key), flows))
+                })
+            });
+            self.routers[owner].0.name = name;
         }
-        for revoked in Vec::from_iter(self.sessions.keys().copied().filter(|router| !wanted.contains_key(router))) {
-            self.streams.retain(|_, stream| stream.router != revoked);
-            self.datagrams.retain(|flow| flow.router != revoked);
-            self.sessions.remove(&revoked);
-        }
-        (self.gate.guard, self.most_flows) =
-            (Guard::new(settings.allow, settings.deny), settings.limits.flows as usize);
-        let peers = wanted.into_values().flatten().collect();
+        revoked.into_values().for_each(|owner| drop(self.routers.remove(owner)));
         self.tunnel.interface.configure(Config {
             private_key: self.setup.key,
             listen: Some(self.setup.listen),
             filter: Some(Filter { address: HUB_ADDRESS, port: Some(HUB_SERVICE.port()) }),
-            peers,
+            peers: self.routers.iter().flat_map(|(_, (session, _))| session.peers.clone()).collect(),
             ..Config::default()
         })
     }
 
-    fn ready(&mut self, token: Token) -> bool {
-        let mut buffer = std::mem::take(&mut self.buffer);
-        let more = match token.into() {
-            Source::Stream(key) => self.advance(key, &mut buffer),
-            Source::Listener(_) => batch(|| self.accept()),
-            Source::Channel(_) => batch(|| self.take_message(&mut buffer)),
-            Source::Datagrams(key) => batch(|| self.take_reply(key, &mut buffer)),
-            Source::Tun => false,
-        };
-        self.buffer = buffer;
-        more
-    }
-
-    fn tick(&mut self, now: Instant) {
-        for key in Vec::from_iter(self.streams.iter().filter(|(_, stream)| stream.is_closing()).map(|(key, _)| key)) {
-            while self.ready(Source::Stream(key).into()) {}
-        }
-        if now - self.swept < AUDIT_INTERVAL {
-            return;
-        }
-        self.swept = now;
-        self.failure = self.audit(now).err().map(|error| error.to_string());
-        // No new event comes for callers that waited while descriptors ran out.
-        batch(|| self.accept());
-        self.has_ipv6 = outbound::has_ipv6();
-        let mut gone = Vec::new();
-        for (router, session) in &mut self.sessions {
-            let connected = session.is_heard();
-            if std::mem::replace(&mut session.connected, connected) != connected {
-                (self.reactor.notify)(Notice::Router { name: session.name.clone(), connected });
+    fn handle(&mut self, reactor: &mut Reactor, key: Key, ready: Ready) {
+        match key {
+            Key::Stream(owner, slot) | Key::Connection(owner, slot) | Key::Port(owner, slot) => {
+                self.serve_router(reactor, owner, slot, key, ready);
             }
-            gone.extend(session.gives_up().then_some(*router));
+            Key::CarrierListener(_) => {
+                for (leg, from) in
+                    reactor.accept(&self.listener, key).into_iter().map(|(it, from)| (Leg::new(it), from))
+                {
+                    if let Some((owner, _)) = self.sender(from) {
+                        self.routers[owner].1.accept(reactor, &self.permissions, leg);
+                    }
+                }
+            }
+            Key::Link(_) => reactor.drain(key, |reactor, buffer| self.take_message(reactor, buffer)),
+            Key::Upkeep => self.upkeep(reactor),
+            _ => {}
         }
-        gone.into_iter().for_each(|router| self.abandon_flows(router));
-
-        let mut ended = Vec::new();
-        let mut keeps = |router, expired: bool| {
-            ended.extend(expired.then_some(router));
-            !expired
-        };
-        self.streams.retain(|_, stream| keeps(stream.router, stream.is_overdue(now)));
-        let life = |router| flow_life(self.sessions.get(&router).map_or(0, |session| session.flows), self.most_flows);
-        self.datagrams.retain(|flow| keeps(flow.router, now - flow.used >= life(flow.router)));
-        ended.into_iter().for_each(|router| Self::release(&mut self.sessions, router));
     }
 
-    fn repair(&mut self, firewall_changed: bool) -> Result<()> {
-        let guarded = self.tunnel.installation.restore_firewall(firewall_changed);
-        self.tunnel.install(&self.reactor).and(guarded)
-    }
-
-    fn report(&mut self, busiest: usize) -> Snapshot {
-        self.count_transfers(Instant::now());
-        let mut sessions: HashMap<RouterId, SessionSnapshot> = HashMap::new();
-        for (router, session) in &self.sessions {
-            let links = session.link_reports();
+    fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot {
+        self.count_transfers(reactor);
+        let (mut sessions, mut full) = (Vec::new(), Vec::new());
+        for (_, (session, flows)) in &mut self.routers {
+            let (name, links, open_flows) = (session.name.clone(), session.link_reports(), flows.count());
+            full.extend(self.permissions.share.admit(open_flows).is_err().then(|| name.clone()));
             if !links.is_empty() {
-                sessions.insert(
-                    *router,
-                    SessionSnapshot {
-                        name: session.name.clone(),
-                        reachable: links.iter().any(LinkSnapshot::answers),
-                        links,
-                        open_flows: session.flows,
-                        ..SessionSnapshot::default()
-                    },
-                );
+                let usages = flows.streams.usages().chain(flows.ports.usages());
+                let (flows, _) = policy::usage::busiest(reactor.now, busiest, usages);
+                let reachable = links.iter().any(LinkSnapshot::answers);
+                sessions.push(SessionSnapshot { name, reachable, links, open_flows, flows, ..Default::default() });
             }
         }
-        for (_, stream) in self.streams.iter_mut().filter(|_| busiest > 0) {
-            if let Some(session) = sessions.get_mut(&stream.router) {
-                session.flows.extend(stream.report());
-            }
-        }
-        sessions.values_mut().for_each(|session| keep_busiest(&mut session.flows, busiest));
-
-        let denied = outbound::ping_is_denied()
-            .then(|| Code::PingDenied.says(format!("pings cannot be forwarded; {}", outbound::PING_REMEDY)));
-        let full = self.sessions.values().filter(|session| session.flows >= self.most_flows);
-        let full = full.map(|session| Code::HubLimit.says(format!("{} has all the flows it may", session.name)));
-        Snapshot {
-            sessions: sessions.into_values().collect(),
-            counters: self.gate.counters,
-            problems: full.chain(denied).chain(self.failure.clone().map(|why| Code::NotApplied.says(why))).collect(),
-            ..Snapshot::default()
-        }
+        let message = || format!("these routers have all the flows they may: {}", full.join(", "));
+        reactor.journal.set(Code::HubLimit, (!full.is_empty()).then(message));
+        reactor.journal.check_ping_permission();
+        Snapshot { sessions, ..Snapshot::default() }
     }
 }

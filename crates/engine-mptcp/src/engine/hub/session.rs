@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use model::Tier;
 use model::engine::{LinkSnapshot, LinkState};
 
-use crate::engine::MAX_LINKS;
-use crate::engine::identity::{RouterId, link_keys};
+use crate::engine::identity::{MAX_LINKS, RouterId, link_keys};
 use crate::engine::wire::{Probe, RoundRobin};
 use crate::wireguard::{self, Key, Peer, Transfer};
 
@@ -28,8 +27,6 @@ pub(super) struct Session {
     /// Told to the router, which resets its connections when it changes.
     pub life: u64,
     pub connected: bool,
-    /// Its streams and datagram sockets together.
-    pub flows: usize,
     router_life: Option<u64>,
     links: [Option<Link>; MAX_LINKS],
     /// By the link's name, since a router that restarts may give it another slot.
@@ -57,7 +54,6 @@ impl Session {
             peers: std::array::from_fn(peer),
             life: rand::random(),
             connected: false,
-            flows: 0,
             router_life: None,
             links: Default::default(),
             totals: HashMap::new(),

@@ -1,17 +1,17 @@
 //! The hub's WireGuard interface, with its routes and the socket for the messages inside it.
 
 use std::io;
-use std::net::{IpAddr, UdpSocket};
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use host::Context;
 use host::routing::{Family, Kind, Policy, Route, Routing, Target};
-use mio::Interest;
+use relay::{Key, Reactor};
 use socket2::SockRef;
 
 use crate::Result;
 use crate::engine::identity::{HUB_ADDRESS, HUB_SERVICE, TUNNEL_ADDRESSES};
 use crate::engine::installation::{FIRST_PRIORITY, FIRST_TABLE, INTERFACE_PREFIX, Installation, USUAL_MTU};
-use crate::engine::{Reactor, Source};
+use crate::engine::wire::Message;
 use crate::wireguard::Interface;
 
 /// Room for the datagrams of many routers while the data path is busy with streams.
@@ -23,19 +23,32 @@ pub(super) struct Tunnel {
     pub interface: Interface,
     /// With the index of the interface that it is bound to.
     channel: Option<(UdpSocket, u32)>,
+    outgoing: Vec<u8>,
 }
 
 impl Tunnel {
     pub fn new(installation: Installation) -> Self {
-        Self { installation, interface: Interface::new(format!("{INTERFACE_PREFIX}hub")), channel: None }
+        Self {
+            installation,
+            interface: Interface::new(format!("{INTERFACE_PREFIX}hub")),
+            channel: None,
+            outgoing: Vec::new(),
+        }
     }
 
     pub fn channel(&self) -> io::Result<&UdpSocket> {
         self.channel.as_ref().map(|(socket, _)| socket).ok_or(io::ErrorKind::WouldBlock.into())
     }
 
+    /// Counts the message as dropped if it has nowhere to go, or cannot be sent.
+    pub fn send(&mut self, reactor: &mut Reactor, message: &Message, to: Option<SocketAddr>) {
+        message.encode(&mut self.outgoing);
+        let sent = to.is_some_and(|to| self.channel().and_then(|channel| channel.send_to(&self.outgoing, to)).is_ok());
+        reactor.journal.counters.datagrams_dropped += u64::from(!sent);
+    }
+
     /// Makes whatever is missing.
-    pub fn install(&mut self, reactor: &Reactor) -> Result<()> {
+    pub fn install(&mut self, reactor: &mut Reactor) -> Result<()> {
         let mut snapshot = self.installation.snapshot()?;
         let index = self.installation.raise(&mut snapshot, &mut self.interface, USUAL_MTU, TUNNEL_ADDRESSES)?;
         self.installation.route(routing(index))?;
@@ -47,12 +60,12 @@ impl Tunnel {
         Ok(())
     }
 
-    fn open_channel(&self, reactor: &Reactor) -> io::Result<UdpSocket> {
+    fn open_channel(&self, reactor: &mut Reactor) -> io::Result<UdpSocket> {
         let socket = proxy::socket::bind_udp(HUB_SERVICE)?;
         // A router is known by its address, which only the tunnel vouches for.
         SockRef::from(&socket).bind_device(Some(self.interface.name.as_bytes()))?;
         proxy::socket::enlarge_buffers(&socket, CHANNEL_BUFFER);
-        reactor.watch(&socket, Source::Channel(0).into(), Interest::READABLE)?;
+        reactor.watch(&socket, Key::Link(0))?;
         Ok(socket)
     }
 }

@@ -4,15 +4,15 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
-use mio::Interest;
 use model::engine::{LinkSnapshot, LinkState};
 use model::{Carrier, Tier};
+use relay::Reactor;
 use socket2::SockRef;
 
 use super::selection::{Candidate, Delay, DelayMeter};
 use crate::engine::identity::{HUB_ADDRESS, HUB_SERVICE};
 use crate::engine::installation::{INTERFACE_PREFIX, LEAST_MTU, USUAL_MTU};
-use crate::engine::{LinkSettings, Reactor, Source};
+use crate::engine::settings::LinkSettings;
 use crate::wireguard::{self, Config, Filter, Interface, Key, Peer, Transfer};
 
 const BUSY_PROBE_INTERVAL: Duration = Duration::from_millis(200);
@@ -137,13 +137,13 @@ impl Link {
         }
     }
 
-    pub fn open_channel(&mut self, reactor: &Reactor, slot: usize) -> io::Result<()> {
+    pub fn open_channel(&mut self, reactor: &mut Reactor, slot: usize) -> io::Result<()> {
         if self.channel.is_none() {
             let socket = proxy::socket::bind_udp(SocketAddr::new(self.address.into(), 0))?;
             SockRef::from(&socket).set_mark(host::mark::DIRECT)?;
             proxy::socket::enlarge_buffers(&socket, CHANNEL_BUFFER);
             socket.connect(HUB_SERVICE)?;
-            reactor.watch(&socket, Source::Channel(slot).into(), Interest::READABLE)?;
+            reactor.watch(&socket, relay::Key::Link(slot))?;
             self.channel = Some(socket);
         }
         Ok(())

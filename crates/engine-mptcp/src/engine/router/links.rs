@@ -8,15 +8,16 @@ use host::path_manager::Endpoint;
 use host::routing::{Family, Policy, Route, Routing, Target};
 use model::Carrier;
 use model::engine::{LinkSnapshot, LinkState, Notice};
+use relay::Reactor;
 use zeroize::Zeroizing;
 
 use super::link::Link;
 use super::selection::Selection;
 use crate::Result;
-use crate::engine::identity::{HUB_ADDRESS, RouterId, link_keys};
+use crate::engine::identity::{HUB_ADDRESS, MAX_LINKS, RouterId, link_keys};
 use crate::engine::installation::{FIRST_PRIORITY, FIRST_TABLE, Installation};
+use crate::engine::settings::LinkSettings;
 use crate::engine::wire::{Message, Probe, RoundRobin};
-use crate::engine::{LinkSettings, MAX_LINKS, Reactor};
 use crate::wireguard::{self, Key};
 
 pub(super) struct Links {
@@ -93,7 +94,7 @@ impl Links {
     }
 
     /// Brings the machine into line with the links.
-    pub fn install(&mut self, reactor: &Reactor) -> Result<()> {
+    pub fn install(&mut self, reactor: &mut Reactor) -> Result<()> {
         let mut snapshot = self.installation.snapshot()?;
         let (mut routing, mut endpoints) = (Routing::default(), Vec::new());
         for (slot, link) in self.all.iter_mut().enumerate() {
@@ -166,7 +167,7 @@ impl Links {
         for link in &mut self.all {
             if link.judge(now) {
                 let state = if link.live { LinkState::Healthy } else { LinkState::Failed };
-                (reactor.notify)(Notice::Link { name: link.settings.name.clone(), state, carrier: Carrier::Udp });
+                reactor.journal.tell(Notice::Link { name: link.settings.name.clone(), state, carrier: Carrier::Udp });
             }
         }
         let joined = self.selection.joined;

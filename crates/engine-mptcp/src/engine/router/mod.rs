@@ -1,6 +1,5 @@
 //! The router's end: takes what `host` intercepts into the tunnels.
 
-mod datagrams;
 mod direct;
 mod link;
 mod links;
@@ -8,29 +7,30 @@ mod selection;
 mod streams;
 
 use std::io;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bond::{FlowId, ResetCode, refusal};
 use host::{Context, TPROXY_PORT, mark};
-use mio::{Interest, Token};
-use model::engine::{LinkSnapshot, Notice, RouterSettings, SessionSnapshot, Snapshot};
-use model::status::{Code, Counters, Warning};
-use proxy::packet::{self, Packet, Unreachable};
-use proxy::transparent;
-use proxy::transparent::Listeners;
+use model::engine::{Intercept, LinkSnapshot, Notice, RouterSettings, SessionSnapshot, Snapshot};
+use model::status::Code;
+use model::{Destination, Protocol, Time};
+use policy::nat::{Numbering, idle_limit};
+use policy::rules::Facts;
+use relay::udp::Datagrams;
+use relay::{Interception, Key, Reactor, Ready, Role};
 
-use self::datagrams::{Datagrams, Inside};
 use self::links::Links;
 use self::streams::Streams;
+use super::identity::MAX_LINKS;
 use super::installation::{End, Installation};
-use super::relay::Leg;
+use super::settings::{LinkSettings, RouterSetup};
 use super::wire::Message;
-use super::{LinkSettings, MAX_LINKS, Reactor, Role, RouterSetup, Source, batch, keep_busiest};
-use crate::Result;
 use crate::endpoints::AUDIT_INTERVAL;
+use crate::{Error, Result};
 
-/// How long a problem stays in the report after it was last seen.
-const PROBLEM_LIFE: Duration = Duration::from_secs(60);
+/// How often the links, and the connections that are being made, are looked over.
+const TICK: Duration = Duration::from_millis(100);
+/// How often a crowded table of datagram flows is thinned, and a failed installation is tried again.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// How long after a datagram the links are still watched closely.
 const BUSY_SPELL: Duration = Duration::from_secs(5);
@@ -38,210 +38,132 @@ const BUSY_SPELL: Duration = Duration::from_secs(5);
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(50);
 
 pub(super) struct Router {
-    reactor: Reactor,
-    listeners: Vec<Listeners>,
+    interception: Interception,
     streams: Streams,
     datagrams: Datagrams,
     links: Links,
     most_flows: usize,
-    counters: Counters,
-    buffer: Vec<u8>,
-    packets: packet::Reader,
     reachable: bool,
     hub_life: Option<u64>,
     hub_has_ipv6: Option<bool>,
     /// Why the links' routes or endpoints could not be installed.
     failure: Option<String>,
-    limited: Option<Instant>,
-    sent_datagram: Option<Instant>,
-    swept: Instant,
-    audited: Instant,
+    sent_datagram: Option<Time>,
+    swept: Time,
+    audited: Time,
 }
 
 impl Router {
-    pub fn new(reactor: Reactor, setup: RouterSetup) -> Result<Self> {
+    pub fn new(reactor: &mut Reactor, setup: RouterSetup) -> Result<Self> {
         let installation = Installation::begin(&setup.state_dir, End::Router)?;
         let _ = proxy::socket::raise_descriptor_limit();
-        let listen = || {
-            let listeners = transparent::listen(TPROXY_PORT, mark::DIRECT)?;
-            for (number, Listeners { tcp, udp }) in listeners.iter().enumerate() {
-                reactor.watch(tcp, Source::Listener(number).into(), Interest::READABLE)?;
-                reactor.watch(udp, Source::Datagrams(number).into(), Interest::READABLE)?;
-            }
-            Ok(listeners)
-        };
-        let listeners = listen().cannot(format!("listen on port {TPROXY_PORT} for intercepted traffic"))?;
+        let intercept = Intercept { port: TPROXY_PORT, mark: mark::DIRECT, forward_mark: mark::DIRECT };
+        let listening = Interception::new(reactor, &intercept);
+        reactor.defer(Key::Upkeep);
         Ok(Self {
-            reactor,
-            listeners,
+            interception: listening.cannot(format!("listen on port {TPROXY_PORT} for intercepted traffic"))?,
             streams: Streams::new(setup.direct),
-            datagrams: Datagrams::new(setup.most_flows),
+            datagrams: Datagrams::new(Numbering::Sequential, None),
             links: Links::new(installation, setup.key, setup.direct),
             most_flows: setup.most_flows,
-            counters: Counters::default(),
-            buffer: vec![0; proxy::MAX_DATAGRAM],
-            packets: packet::Reader::default(),
             reachable: false,
             hub_life: None,
             hub_has_ipv6: None,
             failure: None,
-            limited: None,
             sent_datagram: None,
-            swept: Instant::now(),
-            audited: Instant::now(),
+            swept: reactor.now,
+            audited: reactor.now,
         })
     }
 
-    fn accept(&mut self, number: usize) -> io::Result<()> {
-        let (client, source) = self.listeners[number].tcp.accept()?;
-        let seen = transparent::describe(&client, source)?;
-        // A program that calls the port itself names no destination.
-        if seen.destination.ip().is_loopback() {
-            drop(Leg::new(client));
-        } else if self.streams.len() >= self.most_flows {
-            drop(Leg::new(client));
-            self.refuse_by_limit();
-        } else {
-            self.counters.flows_opened += 1;
-            self.streams.open(&self.reactor, &self.links, client, seen)?;
+    /// Puts back whatever another program removed.
+    pub fn repair(&mut self, reactor: &mut Reactor, firewall_changed: bool) -> Result<()> {
+        let guarded = self.links.restore_firewall(firewall_changed);
+        self.install(reactor).and(guarded)
+    }
+
+    fn take_datagram(&mut self, reactor: &mut Reactor, key: Key, buffer: &mut [u8]) -> io::Result<()> {
+        let Some((facts, payload)) = self.interception.receive(key, &mut self.datagrams.tun, buffer)? else {
+            return Ok(());
+        };
+        let (protocol, &Destination::Address(remote)) = (facts.protocol, &facts.outside) else { return Ok(()) };
+        let (in_use, most) = (self.datagrams.table.open_flows(), self.most_flows);
+        let open = |reactor: &mut Reactor, _: &Facts, _| admit(reactor, in_use, most);
+        if let Some((_, flow)) = self.datagrams.route(reactor, facts, None, payload, open) {
+            let message = match protocol {
+                Protocol::Icmp => Message::Ping { flow, remote: remote.ip(), body: payload },
+                _ => Message::Udp { flow, remote, payload },
+            };
+            reactor.journal.counters.datagrams_dropped += u64::from(!self.links.send(&message));
+            self.sent_datagram = Some(reactor.now);
         }
         Ok(())
     }
 
-    fn refuse_by_limit(&mut self) {
-        self.counters.flows_refused_by_limit += 1;
-        self.limited = Some(Instant::now());
-    }
-
-    fn send_datagram<'a>(&mut self, inside: Inside, message: impl FnOnce(u32) -> Message<'a>) {
-        let before = self.datagrams.len();
-        let Some(flow) = self.datagrams.number(inside) else { return self.refuse_by_limit() };
-        self.counters.flows_opened += (self.datagrams.len() - before) as u64;
-        self.counters.datagrams_dropped += u64::from(!self.links.send(&message(flow)));
-        self.sent_datagram = Some(Instant::now());
-    }
-
-    fn take_udp(&mut self, number: usize, buffer: &mut [u8]) -> io::Result<()> {
-        let (length, seen) = transparent::receive(&self.listeners[number].udp, buffer)?;
-        if !seen.destination.ip().is_loopback() {
-            let (remote, payload) = (seen.destination, &buffer[..length]);
-            self.send_datagram(Inside::Udp(seen.source), |flow| Message::Udp { flow, remote, payload });
-        }
-        Ok(())
-    }
-
-    fn take_packet(&mut self, reader: &mut packet::Reader, buffer: &mut [u8]) -> io::Result<()> {
-        let length = self.datagrams.tun.read(buffer)?;
-        match reader.read(&buffer[..length]) {
-            Packet::Ping(ping) => {
-                let inside =
-                    Inside::Ping { source: ping.source, identifier: ping.identifier, destination: ping.destination };
-                self.send_datagram(inside, |flow| Message::Ping { flow, remote: ping.destination, body: ping.body });
-            }
-            Packet::Unsupported => {
-                self.datagrams.tun.refuse(&buffer[..length], Unreachable::Protocol);
-            }
-            Packet::Ignored => {}
-        }
-        Ok(())
-    }
-
-    fn take_message(&mut self, slot: usize, buffer: &mut [u8]) -> io::Result<()> {
+    fn take_message(&mut self, reactor: &mut Reactor, slot: usize, buffer: &mut [u8]) -> io::Result<()> {
         let length = self.links.all[slot].channel.as_ref().ok_or(io::ErrorKind::WouldBlock)?.recv(buffer)?;
-        match Message::decode(&buffer[..length]) {
+        let find = |protocol, flow, remote, datagram| {
+            self.datagrams.table.find_by_association(protocol, flow, remote).map(|slot| (slot, datagram))
+        };
+        let found = match Message::decode(&buffer[..length]) {
+            Some(Message::Udp { flow, remote, payload }) => find(Protocol::Udp, flow, remote, Ok(payload)),
+            Some(Message::Ping { flow, remote, body }) => find(Protocol::Icmp, flow, (remote, 0).into(), Ok(body)),
+            Some(Message::Refused { flow, remote }) => find(Protocol::Udp, flow, remote, Err(refusal::REFUSED))
+                .or_else(|| find(Protocol::Icmp, flow, remote, Err(refusal::NOT_ALLOWED))),
             Some(Message::Answer { stamp, life, has_ipv6 }) => {
-                if self.hub_life.replace(life).is_some_and(|known| known != life) {
-                    self.streams.forget_hub();
-                    (self.reactor.notify)(Notice::HubRestarted);
-                }
-                if self.hub_has_ipv6.replace(has_ipv6) != Some(has_ipv6) {
-                    (self.reactor.notify)(Notice::HubHasIpv6(has_ipv6));
-                }
+                self.note_hub(reactor, life, has_ipv6);
                 self.links.note_answer(slot, stamp);
-                self.judge(Instant::now());
+                self.judge(reactor);
+                return Ok(());
             }
-            Some(message) => self.counters.datagrams_dropped += u64::from(!self.datagrams.deliver(&message)),
-            None => self.counters.packets_malformed += 1,
+            Some(Message::Probe(_)) | None => {
+                reactor.journal.counters.packets_malformed += 1;
+                return Ok(());
+            }
+        };
+        match found {
+            Some((slot, datagram)) => {
+                self.datagrams.deliver(reactor, slot, datagram);
+                self.datagrams.flush(reactor, slot);
+            }
+            None => reactor.journal.counters.datagrams_dropped += 1,
         }
         Ok(())
     }
 
-    fn judge(&mut self, now: Instant) {
-        if self.links.judge(&self.reactor, now) {
-            let _ = self.install();
+    fn note_hub(&mut self, reactor: &Reactor, life: u64, has_ipv6: bool) {
+        if self.hub_life.replace(life).is_some_and(|known| known != life) {
+            self.streams.connections.abandon();
+            reactor.journal.tell(Notice::HubRestarted);
+        }
+        if self.hub_has_ipv6.replace(has_ipv6) != Some(has_ipv6) {
+            reactor.journal.tell(Notice::HubHasIpv6(has_ipv6));
+        }
+    }
+
+    fn judge(&mut self, reactor: &mut Reactor) {
+        if self.links.judge(reactor, Instant::now()) {
+            let _ = self.install(reactor);
         }
         let reachable = (0..self.links.all.len()).any(|slot| self.links.serves(slot));
         if std::mem::replace(&mut self.reachable, reachable) != reachable {
-            (self.reactor.notify)(Notice::HubReachable(reachable));
+            reactor.journal.tell(Notice::HubReachable(reachable));
         }
     }
 
     /// A failure is also kept for the report, and tried again at each sweep.
-    fn install(&mut self) -> Result<()> {
-        let outcome = self.links.install(&self.reactor);
+    fn install(&mut self, reactor: &mut Reactor) -> Result<()> {
+        let outcome = self.links.install(reactor);
         self.failure = outcome.as_ref().err().map(ToString::to_string);
         outcome
     }
 
-    fn problems(&self) -> Vec<Warning> {
-        let lately =
-            |at: Option<Instant>, text: &str| at.filter(|at| at.elapsed() < PROBLEM_LIFE).map(|_| text.to_owned());
-        let left_out = (!self.links.left_out.is_empty()).then(|| self.links.left_out.join(", "));
-        let fell_back = "a connection to the hub fell back to plain TCP";
-        let single_path = "a connection stayed on one link though others work";
-        let problems = [
-            (Code::MptcpFallback, lately(self.streams.fell_back, fell_back)),
-            (Code::MptcpSinglePath, lately(self.streams.single_path, single_path)),
-            (
-                Code::RouterLimit,
-                lately(self.limited, "new flows were refused, since `flows` under [limits] was reached"),
-            ),
-            (
-                Code::TooManyLinks,
-                left_out.map(|names| format!("the mptcp engine uses {MAX_LINKS} links, and leaves out {names}")),
-            ),
-            (Code::NotApplied, self.failure.clone()),
-        ];
-        problems.into_iter().filter_map(|(code, message)| Some(code.says(message?))).collect()
-    }
-}
-
-impl Role for Router {
-    type Settings = RouterSettings;
-
-    fn apply(&mut self, settings: RouterSettings) -> Result<()> {
-        let current = self.datagrams.tun.device.as_ref();
-        if let Some(tun) = settings.tun.filter(|tun| current.is_none_or(|current| !Arc::ptr_eq(current, tun))) {
-            self.reactor.watch(&tun, Source::Tun.into(), Interest::READABLE).cannot("watch the TUN device")?;
-            self.datagrams.tun.device = Some(tun);
-        }
-        if Some(settings.hub.key.0) != self.links.hub {
-            self.streams.forget_hub();
-            (self.hub_life, self.hub_has_ipv6) = (None, None);
-        }
-        let links = settings.links.iter().map(|link| LinkSettings::new(link, &settings.hub.addresses));
-        self.links.set(settings.hub.key.0, links.collect());
-        self.judge(Instant::now());
-        self.install()
-    }
-
-    fn ready(&mut self, token: Token) -> bool {
-        let (mut buffer, mut packets) = (std::mem::take(&mut self.buffer), std::mem::take(&mut self.packets));
-        let more = match token.into() {
-            Source::Stream(key) => self.streams.ready(key),
-            Source::Listener(number) => batch(|| self.accept(number)),
-            Source::Datagrams(number) => batch(|| self.take_udp(number, &mut buffer)),
-            Source::Channel(slot) => batch(|| self.take_message(slot, &mut buffer)),
-            Source::Tun => batch(|| self.take_packet(&mut packets, &mut buffer)),
-        };
-        (self.buffer, self.packets) = (buffer, packets);
-        more
-    }
-
-    fn tick(&mut self, now: Instant) {
-        self.judge(now);
-        self.links.probe(now, self.streams.len() > 0 || self.sent_datagram.is_some_and(|at| now - at < BUSY_SPELL));
-        self.streams.tick(&self.reactor, &self.links, now);
+    fn tick(&mut self, reactor: &mut Reactor) {
+        self.judge(reactor);
+        let now = reactor.tick();
+        let busy = self.streams.count() > 0 || self.sent_datagram.is_some_and(|at| now - at < BUSY_SPELL);
+        self.links.probe(Instant::now(), busy);
+        self.streams.tick(reactor, &self.links);
         if now - self.audited >= AUDIT_INTERVAL {
             self.audited = now;
             if let Err(error) = self.links.set_path_manager() {
@@ -250,40 +172,89 @@ impl Role for Router {
         }
         if now - self.swept >= SWEEP_INTERVAL {
             self.swept = now;
-            // No new event comes for callers that waited while descriptors ran out.
-            for number in 0..self.listeners.len() {
-                batch(|| self.accept(number));
-            }
-            self.datagrams.expire(now);
+            let limit = idle_limit(self.datagrams.table.open_flows(), self.most_flows);
+            self.datagrams.retain(|_, flow| now - flow.used < limit);
             if self.failure.is_some() {
-                let _ = self.install();
+                let _ = self.install(reactor);
             }
         }
+        reactor.wake_at(Key::Upkeep, now + TICK);
     }
+}
 
-    fn repair(&mut self, firewall_changed: bool) -> Result<()> {
-        let guarded = self.links.restore_firewall(firewall_changed);
-        self.install().and(guarded)
+/// Counts a new flow, which is numbered by that count, if fewer than `most` are in use.
+fn admit(reactor: &mut Reactor, in_use: usize, most: usize) -> std::result::Result<FlowId, ResetCode> {
+    if in_use >= most {
+        reactor.journal.note_flow_limit(reactor.now, most);
+        return Err(ResetCode::TOO_MANY_FLOWS);
     }
+    reactor.journal.counters.flows_opened += 1;
+    Ok(FlowId(reactor.journal.counters.flows_opened))
+}
 
-    fn report(&mut self, busiest: usize) -> Snapshot {
-        let mut session =
-            SessionSnapshot { open_flows: self.streams.len() + self.datagrams.len(), ..SessionSnapshot::default() };
-        session.links = self.links.reports();
-        session.reachable = session.links.iter().any(LinkSnapshot::answers);
-        self.counters.datagrams_dropped += self.links.all.iter_mut().map(link::Link::take_failed_sends).sum::<u64>();
-        if busiest > 0 {
-            session.flows = self.streams.reports();
-            keep_busiest(&mut session.flows, busiest);
+impl Role for Router {
+    type Settings = RouterSettings;
+    type Error = Error;
+
+    fn apply(&mut self, reactor: &mut Reactor, settings: RouterSettings) -> Result<()> {
+        self.datagrams.set_tun(reactor, settings.tun).cannot("watch the TUN device")?;
+        if Some(settings.hub.key.0) != self.links.hub {
+            self.streams.connections.abandon();
+            (self.hub_life, self.hub_has_ipv6) = (None, None);
         }
-        Snapshot { sessions: vec![session], counters: self.counters, problems: self.problems(), ..Snapshot::default() }
+        let links = settings.links.iter().map(|link| LinkSettings::new(link, &settings.hub.addresses));
+        self.links.set(settings.hub.key.0, links.collect());
+        let left_out = &self.links.left_out;
+        let message = || format!("the mptcp engine uses {MAX_LINKS} links, and leaves out {}", left_out.join(", "));
+        reactor.journal.set(Code::TooManyLinks, (!left_out.is_empty()).then(message));
+        self.judge(reactor);
+        self.install(reactor)
+    }
+
+    fn handle(&mut self, reactor: &mut Reactor, key: Key, ready: Ready) {
+        match key {
+            Key::Stream(_, slot) => self.streams.relays.handle(reactor, &mut self.streams.connections, slot, ready),
+            Key::Connection(_, slot) => self.streams.serve_connection(reactor, slot, ready),
+            Key::Dial(slot) => self.streams.serve_dial(reactor, slot),
+            Key::InterceptedTcp(family) => {
+                for (client, facts) in self.interception.accept(reactor, family) {
+                    if admit(reactor, self.streams.count(), self.most_flows).is_ok() {
+                        self.streams.open(reactor, &self.links, client, facts);
+                    }
+                }
+            }
+            Key::InterceptedUdp(_) | Key::Tun => {
+                reactor.drain(key, |reactor, buffer| self.take_datagram(reactor, key, buffer));
+            }
+            Key::Link(slot) => reactor.drain(key, |reactor, buffer| self.take_message(reactor, slot, buffer)),
+            // The flow's time may be up. No message tells the hub, which ends its own.
+            Key::Datagrams(slot) => _ = self.datagrams.handle(reactor, slot, |_, _| {}),
+            Key::Upkeep => self.tick(reactor),
+            _ => {}
+        }
+    }
+
+    fn flush(&mut self, reactor: &mut Reactor) {
+        self.streams.connections.flush(reactor);
+    }
+
+    fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot {
+        let (links, open_flows) = (self.links.reports(), self.streams.count() + self.datagrams.table.open_flows());
+        let failed_sends: u64 = self.links.all.iter_mut().map(link::Link::take_failed_sends).sum();
+        reactor.journal.counters.datagrams_dropped += failed_sends;
+        reactor.journal.set(Code::NotApplied, self.failure.clone());
+        let usages = self.streams.relays.usages().chain(self.datagrams.usages());
+        let (flows, devices) = policy::usage::busiest(reactor.now, busiest, usages);
+        let reachable = links.iter().any(LinkSnapshot::answers);
+        let session = SessionSnapshot { reachable, open_flows, links, flows, devices, ..SessionSnapshot::default() };
+        Snapshot { sessions: vec![session], ..Snapshot::default() }
     }
 }
 
 impl Drop for Router {
     fn drop(&mut self) {
-        if self.streams.len() > 0 {
-            self.streams.clear();
+        if self.streams.count() > 0 {
+            self.streams = Streams::new(false);
             std::thread::sleep(SHUTDOWN_GRACE);
         }
     }

@@ -1,0 +1,175 @@
+//! One router's outside ports on a hub, and from whom each takes datagrams.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use bond::FlowId;
+use model::{Protocol, Time};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use crate::rules::Facts;
+use crate::usage::Usage;
+
+/// What an outside port is for. It closes with its last flow, unless it is forwarded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Purpose {
+    /// With its association.
+    Udp(u32),
+    /// With a number that no other of the router's pings has.
+    Ping(u64),
+    /// With the port's number. Anyone may call it.
+    Forwarded(u16),
+}
+
+struct Mapping<T> {
+    purpose: Purpose,
+    attached: T,
+    /// There are several flows to one place when names share an address, or a flow's end has yet to be heard of.
+    flows: HashMap<SocketAddr, Vec<FlowId>>,
+}
+
+/// A flow between a mapping and one remote address.
+pub struct Contact {
+    /// The mapping's.
+    pub slot: usize,
+    pub remote: SocketAddr,
+    /// For a caller, the hub's address that it called.
+    pub local: Option<IpAddr>,
+    pub used: Time,
+    pub usage: Usage,
+}
+
+/// Mappings by slot. The caller bounds them and their flows; see [`crate::admission::RouterShare`].
+pub struct Mappings<T> {
+    mappings: Slab<Mapping<T>>,
+    by_purpose: HashMap<Purpose, usize>,
+    pub contacts: FxHashMap<FlowId, Contact>,
+}
+
+impl<T> Default for Mappings<T> {
+    fn default() -> Self {
+        Self { mappings: Slab::new(), by_purpose: HashMap::new(), contacts: FxHashMap::default() }
+    }
+}
+
+impl<T> Mappings<T> {
+    pub fn ports(&self) -> usize {
+        self.mappings.len()
+    }
+
+    pub fn get(&self, slot: usize) -> Option<(Purpose, &T)> {
+        self.mappings.get(slot).map(|mapping| (mapping.purpose, &mapping.attached))
+    }
+
+    /// A flow, with its mapping.
+    pub fn contact(&mut self, id: FlowId) -> Option<(&mut Contact, Purpose, &T)> {
+        let contact = self.contacts.get_mut(&id)?;
+        let mapping = self.mappings.get(contact.slot)?;
+        Some((contact, mapping.purpose, &mapping.attached))
+    }
+
+    pub fn find(&self, purpose: Purpose) -> Option<usize> {
+        self.by_purpose.get(&purpose).copied()
+    }
+
+    /// The slot of the mapping for `purpose`. If there is none yet, `open` is given the slot and makes its socket.
+    pub fn map<E>(&mut self, purpose: Purpose, open: impl FnOnce(usize) -> Result<T, E>) -> Result<usize, E> {
+        if let Some(slot) = self.find(purpose) {
+            return Ok(slot);
+        }
+        let attached = open(self.mappings.vacant_key())?;
+        let slot = self.mappings.insert(Mapping { purpose, attached, flows: HashMap::new() });
+        self.by_purpose.insert(purpose, slot);
+        Ok(slot)
+    }
+
+    pub fn add_flow(&mut self, now: Time, id: FlowId, slot: usize, remote: SocketAddr, local: Option<IpAddr>) {
+        let Some(mapping) = self.mappings.get_mut(slot) else { return };
+        let protocol = if matches!(mapping.purpose, Purpose::Ping(_)) { Protocol::Icmp } else { Protocol::Udp };
+        let usage = Usage::new(now, Facts::new(protocol, None, remote.into()));
+        mapping.flows.entry(remote).or_default().push(id);
+        self.contacts.insert(id, Contact { slot, remote, local, used: now, usage });
+    }
+
+    /// The filter: which flow a datagram from `remote` to a mapping belongs to, if any. The newest wins.
+    pub fn flow_from(&self, slot: usize, remote: SocketAddr) -> Option<FlowId> {
+        self.mappings.get(slot)?.flows.get(&remote)?.iter().copied().max()
+    }
+
+    pub fn flows_of(&self, slot: usize) -> impl Iterator<Item = FlowId> {
+        self.mappings.get(slot).into_iter().flat_map(|mapping| mapping.flows.values().flatten().copied())
+    }
+
+    /// Returns whether the flow was known.
+    pub fn remove_flow(&mut self, id: FlowId) -> bool {
+        let Some(Contact { slot, remote, .. }) = self.contacts.remove(&id) else { return false };
+        let mapping = &mut self.mappings[slot];
+        if let Some(flows) = mapping.flows.get_mut(&remote) {
+            flows.retain(|&other| other != id);
+            if flows.is_empty() {
+                mapping.flows.remove(&remote);
+            }
+        }
+        if mapping.flows.is_empty() && !matches!(mapping.purpose, Purpose::Forwarded(_)) {
+            self.remove(slot);
+        }
+        true
+    }
+
+    /// Removes a mapping's idlest flow if it has more than `most`.
+    pub fn limit_contacts(&mut self, slot: usize, most: usize) {
+        if self.mappings.get(slot).is_some_and(|mapping| mapping.flows.len() > most)
+            && let Some(idlest) = self.flows_of(slot).min_by_key(|id| (self.contacts.get(id).map(|it| it.used), *id))
+        {
+            self.remove_flow(idlest);
+        }
+    }
+
+    /// Removes the flows that have been idle for `limit`. It is for a protocol in which no message ends one.
+    pub fn expire(&mut self, now: Time, limit: Duration) {
+        let idle = self.contacts.iter().filter(|(_, contact)| now - contact.used >= limit);
+        for id in Vec::from_iter(idle.map(|(&id, _)| id)) {
+            self.remove_flow(id);
+        }
+    }
+
+    /// Removes a mapping, and returns the flows that end with it.
+    pub fn remove(&mut self, slot: usize) -> Vec<FlowId> {
+        let Some(mapping) = self.mappings.try_remove(slot) else { return Vec::new() };
+        self.by_purpose.remove(&mapping.purpose);
+        mapping.flows.into_values().flatten().filter(|id| self.contacts.remove(id).is_some()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_port_is_shared_by_an_association_takes_only_its_contacts_and_closes_with_the_last() {
+        let [a, b, stranger] = [1, 2, 3].map(|port| SocketAddr::from(([192, 0, 2, 1], port)));
+        let mut mappings = Mappings::default();
+        for (id, purpose, to) in [(0, Purpose::Udp(7), a), (2, Purpose::Udp(7), b), (1, Purpose::Forwarded(80), a)] {
+            let slot = mappings.map(purpose, Ok::<_, ()>).unwrap();
+            mappings.add_flow(Time::ZERO, FlowId(id), slot, to, None);
+        }
+        assert_eq!([a, b, stranger].map(|from| mappings.flow_from(0, from)), [Some(FlowId(0)), Some(FlowId(2)), None]);
+        let left = [0, 1, 2].map(|id| mappings.remove_flow(FlowId(id)).then(|| mappings.ports()));
+        assert_eq!((left, mappings.find(Purpose::Udp(7))), ([Some(2), Some(2), Some(1)], None));
+    }
+
+    #[test]
+    fn the_idlest_contacts_go_first_when_a_port_has_too_many_or_time_passes() {
+        let (mut mappings, at) = (Mappings::default(), |second| Time::ZERO + Duration::from_secs(second));
+        let slot = mappings.map(Purpose::Udp(7), Ok::<_, ()>).unwrap();
+        for id in 0..4 {
+            mappings.add_flow(at(id), FlowId(id), slot, ([192, 0, 2, 1], id as u16).into(), None);
+            mappings.limit_contacts(slot, 3);
+        }
+        assert_eq!(mappings.flows_of(slot).min(), Some(FlowId(1)));
+        mappings.expire(at(32), Duration::from_secs(30));
+        assert_eq!(Vec::from_iter(mappings.flows_of(slot)), [FlowId(3)]);
+    }
+}

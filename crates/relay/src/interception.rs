@@ -1,0 +1,74 @@
+//! What the firewall steers to a router's engine: TCP and UDP by TPROXY, and pings through the TUN.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+
+use model::Protocol;
+use model::engine::Intercept;
+use policy::rules::Facts;
+use proxy::packet::{Packet, Reader, Unreachable};
+use proxy::transparent::{self, Intercepted, Listeners};
+use proxy::tun::Tun;
+
+use crate::reactor::{Key, Reactor};
+use crate::stream::Leg;
+
+/// The default one, for a router without root, has no sockets.
+#[derive(Default)]
+pub struct Interception {
+    families: Vec<Listeners>,
+    packets: Reader,
+}
+
+impl Interception {
+    pub fn new(reactor: &mut Reactor, settings: &Intercept) -> io::Result<Self> {
+        let families = transparent::listen(settings.port, settings.mark)?;
+        for (family, Listeners { tcp, udp }) in families.iter().enumerate() {
+            reactor.watch(tcp, Key::InterceptedTcp(family))?;
+            reactor.watch(udp, Key::InterceptedUdp(family))?;
+        }
+        Ok(Self { families, packets: Reader::default() })
+    }
+
+    /// A batch of new connections, for [`Key::InterceptedTcp`].
+    pub fn accept(&self, reactor: &mut Reactor, family: usize) -> impl Iterator<Item = (Leg, Facts)> + use<> {
+        let describe = |(client, source): (TcpStream, SocketAddr)| {
+            let client = Leg::new(client);
+            let facts = facts(Protocol::Tcp, transparent::describe(&client.stream, source).ok()?)?;
+            Some((client, facts))
+        };
+        reactor.accept(&self.families[family].tcp, Key::InterceptedTcp(family)).into_iter().filter_map(describe)
+    }
+
+    /// Reads once for [`Key::InterceptedUdp`] or [`Key::Tun`], and returns the datagram or ping if it is one to carry.
+    /// An IP protocol that no flow can carry is answered with an ICMP error.
+    pub fn receive<'a>(
+        &'a mut self,
+        key: Key,
+        tun: &mut Tun,
+        buffer: &'a mut [u8],
+    ) -> io::Result<Option<(Facts, &'a [u8])>> {
+        if let Key::InterceptedUdp(family) = key {
+            let (length, seen) = transparent::receive(&self.families[family].udp, buffer)?;
+            return Ok(facts(Protocol::Udp, seen).map(|facts| (facts, &buffer[..length])));
+        }
+        let length = tun.read(buffer)?;
+        match self.packets.read(&buffer[..length]) {
+            Packet::Ping(ping) => {
+                let inside = SocketAddr::new(ping.source, ping.identifier);
+                let facts = Facts::new(Protocol::Icmp, Some(inside), SocketAddr::new(ping.destination, 0).into());
+                return Ok(Some((Facts { dscp: Some(ping.dscp), ..facts }, ping.body)));
+            }
+            Packet::Unsupported => _ = tun.refuse(&buffer[..length], Unreachable::Protocol),
+            Packet::Ignored => {}
+        }
+        Ok(None)
+    }
+}
+
+/// `None` for what a program here sent straight to the port, which would otherwise reach the hub's loopback.
+fn facts(protocol: Protocol, seen: Intercepted) -> Option<Facts> {
+    let facts = Facts::new(protocol, Some(seen.source), seen.destination.into());
+    let facts = Facts { interface: seen.interface, dscp: Some(seen.dscp), ..facts };
+    (!seen.destination.ip().is_loopback()).then_some(facts)
+}

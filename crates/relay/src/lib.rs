@@ -1,0 +1,15 @@
+//! What both engines are built from: the data path's thread and event loop, the relay between TCP connections and an
+//! engine's streams, and the sockets for UDP and ping at each end. The decisions are `policy`'s.
+
+mod data_path;
+mod interception;
+mod journal;
+mod reactor;
+pub mod refusal;
+pub mod stream;
+pub mod udp;
+
+pub use data_path::{DataPath, Remote, Role};
+pub use interception::Interception;
+pub use journal::Journal;
+pub use reactor::{Key, Owner, Reactor, Ready};

@@ -1,0 +1,43 @@
+//! The names of the event loop's sockets and timers.
+
+/// Which of a hub's routers something belongs to; always 0 on a router.
+pub type Owner = u32;
+
+/// What an event or a timer is for. Slots are reused, so a handler must tolerate being called for nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Key {
+    /// Another thread has left something to collect.
+    Woken,
+    /// A session's deadline, or the rest of what it has to transmit.
+    Session(Owner),
+    /// The UDP socket of a router's link or tunnel, or of one of a hub's addresses.
+    Link(usize),
+    /// The TCP connection of a link.
+    Carrier(usize),
+    /// A TCP connection to the hub that has yet to show an authentic packet.
+    Stranger(usize),
+    /// Where a hub takes connections from routers.
+    CarrierListener(usize),
+    /// Slow, periodic work.
+    Upkeep,
+    /// The TCP connection of a relay.
+    Stream(Owner, usize),
+    /// The other connection of a relay, in an engine that has one for each stream.
+    Connection(Owner, usize),
+    /// A client whose stream waits for that connection to be made.
+    Dial(usize),
+    /// A datagram flow on the router.
+    Datagrams(usize),
+    /// A UDP or ping socket of the hub that faces the internet.
+    Port(Owner, usize),
+    /// The hub's listener for a forwarded TCP port, by the port's number.
+    ForwardedTcp(Owner, u16),
+    /// By address family, as is the next.
+    InterceptedTcp(usize),
+    InterceptedUdp(usize),
+    Tun,
+    ProxyListener,
+    ProxyClient(usize),
+    /// A router's next request for forwarded ports.
+    Forwards,
+}

@@ -1,0 +1,56 @@
+//! Between the reasons for which a flow is refused and the system: which error is which reason, and how a client is told.
+
+use std::io;
+use std::net::IpAddr;
+
+use bond::ResetCode;
+use bond::refusal::*;
+use model::Time;
+use policy::guard::Guard;
+use proxy::negotiate::Denial;
+use proxy::packet::Unreachable;
+
+/// Asks the guard, which is first given this host's addresses if its list is stale.
+pub fn guard_permits(guard: &mut Guard, now: Time, destination: IpAddr) -> bool {
+    if let Some(Ok(own)) = guard.wants_own_addresses(now).then(proxy::outbound::own_addresses) {
+        guard.handle_own_addresses(now, own);
+    }
+    guard.permits(destination)
+}
+
+pub fn code_for(error: &io::Error) -> ResetCode {
+    match error.kind() {
+        io::ErrorKind::ConnectionRefused => REFUSED,
+        _ if proxy::socket::is_out_of_descriptors(error) => HUB_LIMIT,
+        _ => UNREACHABLE,
+    }
+}
+
+/// The code for an error that says a datagram's destination is out of reach. Others, like a full queue, are mere losses.
+pub fn code_if_unreachable(error: &io::Error) -> Option<ResetCode> {
+    use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+    matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable).then(|| code_for(error))
+}
+
+/// What a client of the proxy port is told.
+pub fn denial(code: ResetCode) -> Denial {
+    match code {
+        REFUSED | ResetCode::RESET => Denial::Refused,
+        NOT_ALLOWED => Denial::Guarded,
+        NO_SUCH_NAME => Denial::NoSuchName,
+        HUB_LIMIT | ResetCode::TOO_MANY_FLOWS => Denial::Limit,
+        BLOCKED => Denial::Blocked,
+        ResetCode::SESSION_LOST => Denial::NoHub,
+        _ => Denial::Unreachable,
+    }
+}
+
+/// The ICMP error for a datagram flow that ended with `code`; none if its next datagram may simply try again.
+pub(crate) fn icmp(code: ResetCode) -> Option<Unreachable> {
+    match code {
+        ResetCode::RESET | ResetCode::SESSION_LOST => None,
+        REFUSED => Some(Unreachable::Port),
+        NOT_ALLOWED | PING_DENIED | BLOCKED => Some(Unreachable::Prohibited),
+        _ => Some(Unreachable::Host),
+    }
+}

@@ -1,0 +1,97 @@
+//! A TCP or MPTCP connection that is being relayed.
+
+use std::io::{self, ErrorKind, IoSlice, Read};
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+
+use proxy::socket::{reset_on_close, unless_blocked};
+use socket2::SockRef;
+
+/// A connection that its peer sees reset when it is dropped, unless it was told to close cleanly.
+pub struct Leg {
+    pub stream: TcpStream,
+    /// The first error. The kernel reports it once, and afterwards reads as if the peer had closed.
+    pub failure: Option<ErrorKind>,
+    closes_cleanly: bool,
+}
+
+pub enum Input {
+    Data(usize),
+    Blocked,
+    /// The peer has closed its direction.
+    End,
+    /// The connection has failed, and all that it had received has been read.
+    Cut,
+}
+
+impl Leg {
+    pub fn new(stream: impl Into<TcpStream>) -> Self {
+        let stream = stream.into();
+        // Also if this process is killed.
+        reset_on_close(&stream, true);
+        Self { stream, failure: None, closes_cleanly: false }
+    }
+
+    pub fn close_cleanly(&mut self) {
+        reset_on_close(&self.stream, false);
+        self.closes_cleanly = true;
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    /// Keeps the error of a call on the socket. `None` if the call would have blocked, or failed.
+    pub fn outcome<T>(&mut self, result: io::Result<T>) -> Option<T> {
+        unless_blocked(result).unwrap_or_else(|error| {
+            self.failure.get_or_insert(error.kind());
+            None
+        })
+    }
+
+    /// A connection that is not being read reports its reset in no other way.
+    pub fn poll_failure(&mut self) {
+        self.outcome(self.stream.take_error().and_then(|error| error.map_or(Ok(()), Err)));
+    }
+
+    /// Whether it has failed, and left nothing to read.
+    pub fn is_spent(&self) -> bool {
+        self.has_failed() && !matches!(self.stream.peek(&mut [0]), Ok(1..))
+    }
+
+    pub fn read(&mut self, buffer: &mut [u8]) -> Input {
+        match (self.outcome((&self.stream).read(buffer)), self.failure) {
+            (Some(length @ 1..), _) => Input::Data(length),
+            (None, None) => Input::Blocked,
+            // A broken pipe is a reset that came after the peer's own end, so its stream is whole.
+            (Some(0), None | Some(ErrorKind::BrokenPipe)) => Input::End,
+            _ => Input::Cut,
+        }
+    }
+
+    /// Writes once. `None` if the socket is full, or has failed.
+    pub fn write(&mut self, slices: &[IoSlice<'_>]) -> Option<usize> {
+        self.outcome(SockRef::from(&self.stream).send_vectored_with_flags(slices, libc::MSG_NOSIGNAL))
+    }
+
+    /// Writes `bytes` until the socket is full, since only then does it promise an event. Returns how many it took.
+    pub fn write_until_full(&mut self, bytes: &[u8]) -> usize {
+        let mut written = 0;
+        while written < bytes.len() && !self.has_failed() {
+            let Some(length) = self.write(&[IoSlice::new(&bytes[written..])]) else { break };
+            written += length;
+        }
+        written
+    }
+}
+
+impl Drop for Leg {
+    fn drop(&mut self) {
+        if !self.closes_cleanly {
+            // Many kernels close an MPTCP connection gracefully whatever its linger time, but a disconnect resets it.
+            let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as libc::sa_family_t, sa_data: [0; 14] };
+            // SAFETY: the pointer and the length describe `nowhere`, which outlives the call.
+            unsafe { libc::connect(self.stream.as_raw_fd(), &nowhere, size_of_val(&nowhere) as libc::socklen_t) };
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! The router's side of UDP and ping flows: how what comes from the hub reaches the LAN.
+
+use std::collections::HashMap;
+use std::io::{self, IoSlice};
+use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::OwnedFd;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+
+use bond::{FlowId, ResetCode};
+use model::{Destination, Protocol};
+use policy::nat::{Flow, FlowTable, Numbering, Pair};
+use policy::rules::Facts;
+use policy::usage::Usage;
+use proxy::tun::Tun;
+use proxy::{packet, socks, transparent};
+use socket2::SockRef;
+
+use super::batch::Batch;
+use crate::reactor::{Key, Reactor};
+use crate::refusal;
+
+/// How a flow's datagrams from the hub reach the LAN.
+pub enum ReturnPath {
+    /// A socket bound to the far address, shared by all flows to it.
+    Socket(Rc<UdpSocket>),
+    /// Packets built here and written to the TUN, as when a program on the router holds the far end's port.
+    Packets,
+    Ping {
+        last_sequence: u16,
+    },
+    Socks {
+        relay: Weak<UdpSocket>,
+        header: Vec<u8>,
+    },
+    /// A socket connected to the target of a forward.
+    Forward(UdpSocket),
+}
+
+pub struct Datagrams {
+    pub tun: Tun,
+    pub table: FlowTable<ReturnPath>,
+    mark: Option<u32>,
+    reply_sockets: HashMap<SocketAddr, Rc<UdpSocket>>,
+    batch: Batch,
+}
+
+impl Datagrams {
+    /// `mark` is for the sockets that answer intercepted datagrams. Without one, answers go through the TUN.
+    pub fn new(numbering: Numbering, mark: Option<u32>) -> Self {
+        let (tun, reply_sockets, batch) = Default::default();
+        Self { tun, table: FlowTable::new(numbering), mark, reply_sockets, batch }
+    }
+
+    pub fn set_tun(&mut self, reactor: &mut Reactor, device: Option<Arc<OwnedFd>>) -> io::Result<()> {
+        if let Some(old) = std::mem::replace(&mut self.tun.device, device) {
+            reactor.unwatch(&old);
+        }
+        self.tun.device.as_ref().map_or(Ok(()), |device| reactor.watch(device, Key::Tun))
+    }
+
+    /// Whether a datagram would join a flow that is open. `socks` is the socket that it came to, if by SOCKS.
+    pub fn has_flow(&self, facts: &Facts, socks: Option<&Rc<UdpSocket>>) -> bool {
+        pair_of(facts, socks).is_some_and(|pair| self.table.find(&pair).is_some())
+    }
+
+    /// Takes note of a datagram from the LAN, and returns the flow and the association on which to send it; or drops
+    /// it and tells its sender. For a new flow, `open` is given its association.
+    pub fn route(
+        &mut self,
+        reactor: &mut Reactor,
+        facts: Facts,
+        socks: Option<&Rc<UdpSocket>>,
+        payload: &[u8],
+        open: impl FnOnce(&mut Reactor, &Facts, u32) -> Result<FlowId, ResetCode>,
+    ) -> Option<(FlowId, u32)> {
+        let pair = pair_of(&facts, socks)?;
+        let sequence = payload.first_chunk().map_or(0, |&bytes| u16::from_be_bytes(bytes));
+        let slot = match self.table.find(&pair) {
+            Some(slot) => Ok(slot),
+            None => open(reactor, &facts, self.table.association_for(&pair)).map(|id| {
+                let path = match socks {
+                    Some(relay) => {
+                        ReturnPath::Socks { relay: Rc::downgrade(relay), header: socks::datagram_header(&pair.outside) }
+                    }
+                    None if pair.protocol == Protocol::Icmp => ReturnPath::Ping { last_sequence: 0 },
+                    None => self.reply_socket(&pair.outside).map_or(ReturnPath::Packets, ReturnPath::Socket),
+                };
+                let slot = self.table.insert(reactor.now, id, pair.clone(), facts, path);
+                self.set_timer(reactor, slot);
+                slot
+            }),
+        };
+        let code = match slot.map(|slot| self.table.get_mut(slot)) {
+            Ok(Some(flow @ &mut Flow { id: Ok(id), .. })) => {
+                if let ReturnPath::Ping { last_sequence } = &mut flow.attached {
+                    *last_sequence = sequence;
+                }
+                flow.handle_sent(reactor.now, payload.len());
+                return Some((id, flow.association?));
+            }
+            Ok(flow) => flow?.id.err()?,
+            Err(code) => code,
+        };
+        reactor.journal.counters.datagrams_dropped += 1;
+        send_icmp_error(&mut self.tun, &pair, sequence, code);
+        None
+    }
+
+    /// Adds a flow that the hub opened, with a socket that is connected to the forward's target. Returns its slot.
+    pub fn add_forward(
+        &mut self,
+        reactor: &mut Reactor,
+        id: FlowId,
+        socket: UdpSocket,
+        facts: Facts,
+    ) -> io::Result<usize> {
+        let pair = pair_of(&facts, None).ok_or(io::ErrorKind::InvalidInput)?;
+        reactor.watch(&socket, Key::Datagrams(self.table.vacant_slot()))?;
+        let slot = self.table.insert_forward(reactor.now, id, pair, facts, ReturnPath::Forward(socket));
+        self.set_timer(reactor, slot);
+        Ok(slot)
+    }
+
+    fn set_timer(&mut self, reactor: &mut Reactor, slot: usize) {
+        if let Some(flow) = self.table.get_mut(slot) {
+            reactor.wake_around(Key::Datagrams(slot), flow.poll_timeout());
+        }
+    }
+
+    fn reply_socket(&mut self, remote: &Destination) -> Option<Rc<UdpSocket>> {
+        let &Destination::Address(remote) = remote else { return None };
+        if let Some(socket) = self.reply_sockets.get(&remote) {
+            return Some(Rc::clone(socket));
+        }
+        let socket = Rc::new(transparent::udp_from(remote, self.mark?).ok()?);
+        self.reply_sockets.insert(remote, Rc::clone(&socket));
+        Some(socket)
+    }
+
+    /// Passes on a datagram from the hub, or its word that one was turned away. [`Datagrams::flush`] must follow before
+    /// another flow's.
+    pub fn deliver(&mut self, reactor: &mut Reactor, slot: usize, datagram: Result<&[u8], ResetCode>) {
+        let Some(flow) = self.table.get_mut(slot) else { return };
+        let payload = match datagram {
+            Ok(payload) => payload,
+            Err(code) => return report(&mut self.tun, flow, code),
+        };
+        flow.handle_received(reactor.now, payload.len());
+        let (inside, dropped) = (flow.pair.inside, &mut reactor.journal.counters.datagrams_dropped);
+        let sent = match (&flow.attached, &flow.pair.outside) {
+            (ReturnPath::Socket(socket), _) => return *dropped += self.batch.push(socket, inside, payload),
+            // A first failure may only be the report of an ICMP error about an earlier datagram.
+            (ReturnPath::Forward(socket), _) => socket.send(payload).or_else(|_| socket.send(payload)).is_ok(),
+            (ReturnPath::Socks { relay, header }, _) => relay.upgrade().is_some_and(|relay| {
+                let parts = [IoSlice::new(header), IoSlice::new(payload)];
+                SockRef::from(&*relay).send_to_vectored(&parts, &inside.into()).is_ok()
+            }),
+            (ReturnPath::Packets, Destination::Address(remote)) => {
+                self.tun.write(packet::udp(*remote, inside, payload))
+            }
+            (ReturnPath::Ping { .. }, Destination::Address(remote)) => {
+                self.tun.write(packet::echo_reply(remote.ip(), inside.ip(), inside.port(), payload))
+            }
+            (ReturnPath::Packets | ReturnPath::Ping { .. }, Destination::Name(..)) => false,
+        };
+        *dropped += u64::from(!sent);
+    }
+
+    pub fn flush(&mut self, reactor: &mut Reactor, slot: usize) {
+        if let Some(Flow { attached: ReturnPath::Socket(socket), pair, .. }) = self.table.get_mut(slot) {
+            reactor.journal.counters.datagrams_dropped += self.batch.send(socket, pair.inside);
+        }
+    }
+
+    /// The hub has ended a flow.
+    pub fn handle_reset(&mut self, reactor: &mut Reactor, slot: usize, code: ResetCode) {
+        let Some(flow) = self.table.get_mut(slot) else { return };
+        report(&mut self.tun, flow, code);
+        if self.table.handle_reset(reactor.now, slot, code) { self.set_timer(reactor, slot) } else { self.remove(slot) }
+    }
+
+    /// Serves [`Key::Datagrams`]: gives `send` what a forward's target has sent, and removes a flow whose time is up.
+    /// Returns that flow, if the hub still has it.
+    pub fn handle(
+        &mut self,
+        reactor: &mut Reactor,
+        slot: usize,
+        mut send: impl FnMut(FlowId, &[u8]),
+    ) -> Option<FlowId> {
+        let flow = self.table.get_mut(slot)?;
+        let id = flow.id.ok();
+        if let (ReturnPath::Forward(_), Some(id)) = (&flow.attached, id) {
+            reactor.drain(Key::Datagrams(slot), |reactor, buffer| {
+                let ReturnPath::Forward(socket) = &flow.attached else { return Ok(()) };
+                let length = socket.recv(buffer)?;
+                flow.handle_sent(reactor.now, length);
+                send(id, &buffer[..length]);
+                Ok(())
+            });
+        }
+        if reactor.now < flow.poll_timeout() {
+            self.set_timer(reactor, slot);
+            return None;
+        }
+        self.remove(slot);
+        id
+    }
+
+    /// Removes and returns each flow for which `keep` returns false, and forgets all refusals.
+    pub fn retain(&mut self, mut keep: impl FnMut(FlowId, &Flow<ReturnPath>) -> bool) -> Vec<FlowId> {
+        let gone = self.table.iter_mut().filter(|(_, flow)| !flow.id.is_ok_and(|id| keep(id, flow)));
+        let gone = Vec::from_iter(gone.map(|(slot, flow)| (slot, flow.id)));
+        gone.iter().for_each(|&(slot, _)| self.remove(slot));
+        gone.into_iter().filter_map(|(_, id)| id.ok()).collect()
+    }
+
+    fn remove(&mut self, slot: usize) {
+        if let Some(Flow { attached: ReturnPath::Socket(socket), pair, .. }) = self.table.remove(slot)
+            // The other holder is `reply_sockets`.
+            && let (Destination::Address(remote), 2) = (pair.outside, Rc::strong_count(&socket))
+        {
+            self.reply_sockets.remove(&remote);
+        }
+    }
+
+    pub fn usages(&mut self) -> impl Iterator<Item = &mut Usage> {
+        self.table.iter_mut().filter(|(_, flow)| flow.id.is_ok()).map(|(_, flow)| &mut flow.usage)
+    }
+}
+
+fn pair_of(facts: &Facts, socks: Option<&Rc<UdpSocket>>) -> Option<Pair> {
+    Pair::of(facts, socks.map(|relay| Rc::as_ptr(relay).addr() as u64))
+}
+
+fn report(tun: &mut Tun, flow: &Flow<ReturnPath>, code: ResetCode) {
+    match flow.attached {
+        ReturnPath::Ping { last_sequence } => send_icmp_error(tun, &flow.pair, last_sequence, code),
+        ReturnPath::Forward(_) => {}
+        _ => send_icmp_error(tun, &flow.pair, 0, code),
+    }
+}
+
+/// Tells the inside end that its datagram was not delivered. SOCKS has no such message.
+fn send_icmp_error(tun: &mut Tun, pair: &Pair, sequence: u16, code: ResetCode) {
+    let (&Destination::Address(outside), None, Some(why)) = (&pair.outside, pair.socks_client, refusal::icmp(code))
+    else {
+        return;
+    };
+    let offender = match pair.protocol {
+        Protocol::Icmp => packet::echo_request(pair.inside.ip(), outside.ip(), pair.inside.port(), sequence),
+        _ => packet::udp(pair.inside, outside, &[]),
+    };
+    tun.refuse(&offender.unwrap_or_default(), why);
+}
