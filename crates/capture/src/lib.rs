@@ -34,13 +34,13 @@ pub trait Report: serde::Serialize {
     fn warnings(&self) -> &[String];
 
     fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
-        serde_json::to_writer_pretty(&mut *out, &Versioned::new(self))?;
+        serde_json::to_writer_pretty(&mut *out, &Versioned { format_version: FORMAT_VERSION, report: self })?;
         writeln!(out)
     }
 
     /// Writes JSON on one line, for reports that follow one another.
     fn write_json_line(&self, out: &mut dyn Write) -> io::Result<()> {
-        serde_json::to_writer(&mut *out, &Versioned::new(self))?;
+        serde_json::to_writer(&mut *out, &Versioned { format_version: FORMAT_VERSION, report: self })?;
         writeln!(out)
     }
 }
@@ -50,10 +50,4 @@ struct Versioned<'a, T: ?Sized> {
     format_version: u32,
     #[serde(flatten)]
     report: &'a T,
-}
-
-impl<'a, T: ?Sized> Versioned<'a, T> {
-    fn new(report: &'a T) -> Self {
-        Self { format_version: FORMAT_VERSION, report }
-    }
 }

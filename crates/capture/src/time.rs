@@ -1,12 +1,12 @@
 use std::fmt;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 const NANOS_PER_SECOND: i64 = 1_000_000_000;
 
-/// A moment, in nanoseconds of Unix time. JSON gives it in seconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+/// A moment, in nanoseconds of Unix time. JSON gives it in seconds, and only the binary form is read back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 pub struct Time(i64);
 
 impl Time {
@@ -54,16 +54,6 @@ impl Serialize for Time {
             serializer.serialize_f64((self.0 / 1000) as f64 / 1e6)
         } else {
             serializer.serialize_i64(self.0)
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Time {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        if deserializer.is_human_readable() {
-            f64::deserialize(deserializer).map(|seconds| Self(0).plus(seconds))
-        } else {
-            i64::deserialize(deserializer).map(|nanos| Self::from_nanos(nanos.into()))
         }
     }
 }

@@ -4,7 +4,7 @@
 //! and as other programs delete parts of it. Every change is first written to an undo record, so that [`undo`]
 //! restores the machine even after the process was killed.
 
-mod conntrack;
+pub mod conntrack;
 mod desired;
 mod error;
 mod firewall;
@@ -22,7 +22,6 @@ pub mod snapshot;
 mod steering;
 pub mod sysctl;
 pub mod tun;
-pub mod unbonded;
 pub mod watch;
 
 pub use desired::{Desired, Exit, Intercept, Mode, Scope, TPROXY_PORT, Traffic};

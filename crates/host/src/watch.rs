@@ -69,8 +69,8 @@ impl Subscription {
         let all = [stop, self.routing.as_raw_fd(), self.firewall.as_ref().map_or(-1, Socket::as_raw_fd)];
         let mut failure = None;
         loop {
-            readable(all, Some(if failure.is_some() { RETRY } else { AUDIT }));
-            if readable([stop], Some(SETTLE)) {
+            readable(all, if failure.is_some() { RETRY } else { AUDIT });
+            if readable([stop], SETTLE) {
                 return;
             }
             drain(&self.routing);
@@ -80,7 +80,7 @@ impl Subscription {
                 tracing::warn!("{message}; trying again every {} s", RETRY.as_secs());
             }
             failure = message;
-            readable([stop], Some(PAUSE));
+            readable([stop], PAUSE);
         }
     }
 }
@@ -114,9 +114,9 @@ fn drain(socket: &Socket) -> bool {
 }
 
 /// Waits until one of the descriptors is readable. Negative ones are ignored.
-fn readable<const N: usize>(descriptors: [RawFd; N], timeout: Option<Duration>) -> bool {
+fn readable<const N: usize>(descriptors: [RawFd; N], timeout: Duration) -> bool {
     let mut entries = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
-    let timeout = timeout.map_or(-1, |timeout| timeout.as_millis() as libc::c_int);
+    let timeout = timeout.as_millis() as libc::c_int;
     // SAFETY: the pointer and the length describe `entries`, which outlives the call.
     unsafe { libc::poll(entries.as_mut_ptr(), N as libc::nfds_t, timeout) > 0 }
 }

@@ -141,7 +141,8 @@ impl<'a> Demo<'a> {
         let size = (rate / 8.0 * SECONDS * if cut { 0.75 } else { 1.0 } / 1e6).floor() as u64 * 1_000_000;
         let meter = Meter::default();
         meter.readings().epoch = Some(Instant::now());
-        let task = self.runtime.spawn(timeout_after(fetch(proxy, self.origin, size, meter.clone())));
+        let download = fetch(proxy, self.origin, size, meter.clone());
+        let task = self.runtime.spawn(async { timeout(GIVE_UP, download).await? });
         let mut view = Progress { label, links, size, cut, before: emulator.totals(), shown_at: Instant::now() };
         while !task.is_finished() {
             interrupt::check()?;
@@ -166,10 +167,6 @@ impl<'a> Demo<'a> {
             format!("{hex} ok"),
         ])
     }
-}
-
-async fn timeout_after<T>(work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-    timeout(GIVE_UP, work).await?
 }
 
 async fn fetch(proxy: SocketAddr, origin: SocketAddrV4, size: u64, meter: Meter) -> io::Result<digest::Digest> {

@@ -5,12 +5,9 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
+use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
-
-fn check(result: libc::c_int) -> io::Result<()> {
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
 
 /// A non-blocking socket with room to receive `buffer` bytes.
 pub fn bind_udp(address: impl Into<SocketAddr>, buffer: usize) -> io::Result<UdpSocket> {
@@ -66,6 +63,6 @@ pub fn receive_time(socket: &UdpSocket) -> io::Result<Duration> {
     const SIOCGSTAMPNS: libc::Ioctl = 0x8907;
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: this request writes one timespec, which outlives the call.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSTAMPNS, &raw mut time) })?;
+    Errno::result(unsafe { libc::ioctl(socket.as_raw_fd(), SIOCGSTAMPNS, &raw mut time) })?;
     Ok(Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }

@@ -6,6 +6,7 @@ use super::{Fallback, Handshake, SubflowKind};
 use crate::Time;
 use crate::time::Span;
 
+#[derive(Default)]
 pub struct Progress {
     pub kind: SubflowKind,
     pub backup: bool,
@@ -19,11 +20,6 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new() -> Self {
-        let kind = SubflowKind::Unknown;
-        Self { kind, backup: false, syn: None, syn_ack: None, ack: None, confirmed: false, failure: None }
-    }
-
     /// Returns the cause if this segment turns the connection into plain TCP.
     pub fn observe(&mut self, segment: &Segment, from_opener: bool) -> Option<Fallback> {
         let options = &segment.options;

@@ -1,9 +1,8 @@
 //! What the analysis says of a connection. Field names are those of the JSON.
 
-use std::fmt;
 use std::net::SocketAddr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Side, Sides, Signal};
 use crate::time::Span;
@@ -50,11 +49,15 @@ pub struct Outline {
     pub payload_bytes: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum SubflowKind {
+    #[strum(to_string = "MP_CAPABLE")]
     MpCapable,
+    #[strum(to_string = "MP_JOIN")]
     MpJoin,
+    #[default]
+    #[strum(to_string = "unknown")]
     Unknown,
 }
 
@@ -83,12 +86,16 @@ impl Handshake {
 }
 
 /// Why a connection became plain TCP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Fallback {
+    #[strum(to_string = "the SYN was repeated without MP_CAPABLE")]
     SynRepeatedWithout,
+    #[strum(to_string = "the SYN-ACK had no MP_CAPABLE")]
     AnsweredWithout,
+    #[strum(to_string = "MPTCP options stopped after the SYN-ACK")]
     OptionsStopped,
+    #[strum(to_string = "an infinite mapping was sent")]
     InfiniteMapping,
 }
 
@@ -143,13 +150,20 @@ impl Traffic {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Direction {
     pub traffic: Traffic,
+    #[serde(serialize_with = "string_in_json")]
     pub initial_sequence: Option<u64>,
     /// One past the last byte or DATA_FIN.
+    #[serde(serialize_with = "string_in_json")]
     pub final_sequence: Option<u64>,
     pub goodput_bits_per_second: Option<f64>,
     /// How long the receiver held data that it could not deliver, for want of earlier data.
     pub waiting_seconds: f64,
     pub longest_wait_seconds: f64,
+}
+
+/// Most readers of JSON would round a 64-bit number.
+fn string_in_json<S: Serializer>(number: &Option<u64>, out: S) -> Result<S::Ok, S::Error> {
+    if out.is_human_readable() { number.map(|number| number.to_string()).serialize(out) } else { number.serialize(out) }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -195,26 +209,5 @@ impl Connection {
     pub fn failed_joins(&self) -> usize {
         let failed = |subflow: &&Subflow| subflow.kind == SubflowKind::MpJoin && subflow.handshake.failure().is_some();
         self.subflows.iter().filter(failed).count()
-    }
-}
-
-impl fmt::Display for Fallback {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::SynRepeatedWithout => "the SYN was repeated without MP_CAPABLE",
-            Self::AnsweredWithout => "the SYN-ACK had no MP_CAPABLE",
-            Self::OptionsStopped => "MPTCP options stopped after the SYN-ACK",
-            Self::InfiniteMapping => "an infinite mapping was sent",
-        })
-    }
-}
-
-impl fmt::Display for SubflowKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::MpCapable => "MP_CAPABLE",
-            Self::MpJoin => "MP_JOIN",
-            Self::Unknown => "unknown",
-        })
     }
 }

@@ -1,11 +1,11 @@
-use std::fmt;
 use std::ops::{Index, IndexMut};
 
 use serde::{Deserialize, Serialize};
 
 /// One end of a connection. The origin is the end that opened it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Side {
     Origin,
     Remote,
@@ -16,12 +16,6 @@ impl Side {
 
     pub fn other(self) -> Self {
         if self == Self::Origin { Self::Remote } else { Self::Origin }
-    }
-}
-
-impl fmt::Display for Side {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Origin { "origin" } else { "remote" })
     }
 }
 

@@ -23,7 +23,7 @@ impl LiveSubflow {
             id,
             addresses,
             opener,
-            handshake: Progress::new(),
+            handshake: Progress::default(),
             senders: Sides::default(),
             finished: Sides::default(),
         }

@@ -1,5 +1,3 @@
-use std::fmt;
-
 use serde::Serialize;
 
 use crate::Time;
@@ -21,12 +19,14 @@ pub mod code {
 }
 
 /// A frame's direction, as seen by the end that recorded it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Way {
     Sent,
     Received,
     /// Some kinds of capture do not say.
+    #[default]
     Unknown,
 }
 
@@ -39,16 +39,6 @@ impl Way {
             Self::Received => Self::Sent,
             Self::Unknown => Self::Unknown,
         }
-    }
-}
-
-impl fmt::Display for Way {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Sent => "sent",
-            Self::Received => "received",
-            Self::Unknown => "unknown",
-        })
     }
 }
 

@@ -1,7 +1,6 @@
 //! Judging a link's health by its recent frames and echoes.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 
 use serde::Serialize;
 
@@ -22,22 +21,15 @@ const FIRST_ECHO_SECONDS: f64 = 5.0;
 /// The share of received frames, in the window, that may be damaged.
 const DAMAGE_TOLERATED: f64 = 0.1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Health {
+    #[strum(to_string = "healthy")]
     Healthy,
+    #[strum(to_string = "FAILING")]
     Failing,
+    #[strum(to_string = "FAILED")]
     Failed,
-}
-
-impl fmt::Display for Health {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Healthy => "healthy",
-            Self::Failing => "FAILING",
-            Self::Failed => "FAILED",
-        })
-    }
 }
 
 #[derive(Clone, Copy, Default)]

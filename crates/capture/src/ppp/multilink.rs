@@ -8,7 +8,7 @@ use super::blame::{Fragment, KnownLosses, Member};
 use super::frame::Way;
 use super::log::{Entry, Log};
 use super::pairing::Pairing;
-use super::reassembly::{LinkFigures, Outcome, Reassembly};
+use super::reassembly::{LinkFigures, Reassembly};
 use super::sequence::{Header, SequenceFormat};
 use crate::text::{self, Table, counted, joined, or_dash};
 use crate::{Error, Input, Report, Result};
@@ -225,17 +225,13 @@ fn write_packets(out: &mut dyn Write, direction: &Reassembly) -> io::Result<()> 
     let mut table = Table::new(out, &["Time", ">Fragment", "Links", ">Bytes", "Outcome", "Lost on"]);
     for packet in packets {
         let links = joined(&packet.links, " ");
-        let outcome = match packet.outcome {
-            Outcome::Reassembled => "reassembled",
-            Outcome::Discarded => "discarded",
-            Outcome::Unfinished => "unfinished",
-        };
+
         table.row(&[
             &packet.time,
             &packet.first_sequence,
             &links,
             &packet.bytes,
-            &outcome,
+            &packet.outcome,
             &or_dash(packet.lost_on),
         ])?;
     }

@@ -13,7 +13,7 @@ const MAX_LOSSES_LISTED: usize = 100_000;
 /// A new bundle starts at 0, and may lose this many fragments before one arrives.
 const NEAR: i64 = 64;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Default, Serialize)]
 pub struct Reassembly {
     pub direction: Way,
     pub sequence_bits: u32,
@@ -70,8 +70,9 @@ pub struct Packet {
     pub lost_on: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Outcome {
     Reassembled,
     Discarded,
@@ -93,20 +94,9 @@ impl Reassembly {
         Self {
             direction,
             sequence_bits: format.bits(),
-            bundles: 0,
-            packets_reassembled: 0,
-            bytes_reassembled: 0,
-            packets_discarded: 0,
-            bytes_discarded: 0,
-            fragments_lost: 0,
-            fragments_lost_on_unknown_link: 0,
-            fragments_repeated: 0,
-            fragments_unfinished: 0,
-            reassembly_time: None,
-            held_time: None,
             links: members.iter().map(link).collect(),
-            losses: Vec::new(),
             packets: list_packets.then(Vec::new),
+            ..Self::default()
         }
     }
 

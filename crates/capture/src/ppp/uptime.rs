@@ -1,7 +1,5 @@
 //! When a link was up, by what LCP said at one end.
 
-use std::fmt;
-
 use serde::Serialize;
 
 use super::frame::{Frame, Way, code};
@@ -14,25 +12,18 @@ pub struct Period {
     pub ending: Ending,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
+    #[strum(to_string = "terminated by LCP")]
     Terminated,
+    #[strum(to_string = "hung up")]
     HungUp,
     /// Negotiation began again. The period ends at the last frame before that.
+    #[strum(to_string = "negotiation restarted")]
     Restarted,
+    #[strum(to_string = "end of file")]
     EndOfFile,
-}
-
-impl fmt::Display for Ending {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Terminated => "terminated by LCP",
-            Self::HungUp => "hung up",
-            Self::Restarted => "negotiation restarted",
-            Self::EndOfFile => "end of file",
-        })
-    }
 }
 
 #[derive(Clone, Copy, Default)]

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::files::write_file;
 use crate::results::{Comparison, Results, Run};
 use crate::table;
-use plots::{Bar, Line, Lines};
+use plots::{Bar, Line, Lines, Points};
 
 /// Writes the page; or by `output`'s ending the first experiment's overview as SVG, or the tables as Markdown.
 pub fn write(inputs: &[PathBuf], experiments: &[String], output: &Path) -> Result<()> {
@@ -184,20 +184,19 @@ fn throughput(run: &Run, links: &BTreeSet<&str>) -> Result<Option<String>> {
     (total(&plot.lines) > 0.0).then(|| plot.svg()).transpose()
 }
 
+/// A line for each run's system.
+fn line_per_run(runs: &[&Run], points: impl Fn(&Run) -> Option<Points>) -> Vec<Line> {
+    let line =
+        |run: &&Run| Line { label: run.system.clone(), points: points(run).unwrap_or_default(), limit: Vec::new() };
+    runs.iter().map(line).collect()
+}
+
 fn distributions(runs: &[&Run]) -> Result<String> {
     let names: BTreeSet<_> = runs.iter().flat_map(|run| run.distributions.keys()).collect();
     let plot = |name: &String| {
-        let line = |run: &&Run| {
-            let points = run
-                .distributions
-                .get(name)
-                .into_iter()
-                .flatten()
-                .zip(0..)
-                .map(|(value, percent)| (*value, f64::from(percent)));
-            Line { label: run.system.clone(), points: points.collect(), limit: Vec::new() }
-        };
-        let (title, lines) = (&in_words(name), runs.iter().map(line).collect());
+        let percents = || (0..).map(f64::from);
+        let points = |run: &Run| Some(run.distributions.get(name)?.iter().copied().zip(percents()).collect());
+        let (title, lines) = (&in_words(name), line_per_run(runs, points));
         Lines { title, x_label: "logarithmic scale", y_label: "% at or below", logarithmic_x: true, lines }.svg()
     };
     names.into_iter().filter(|name| !name.starts_with("transport.")).map(plot).collect()
@@ -209,12 +208,7 @@ fn levels(case: &Comparison, runs: &[&Run]) -> Result<String> {
     let is_shown =
         |name: &&String| !name.starts_with("link.") && case.show.iter().any(|shown| shown.starts_with(*name));
     let plot = |name: &String| {
-        let line = |run: &&Run| Line {
-            label: run.system.clone(),
-            points: run.timelines.get(name).cloned().unwrap_or_default(),
-            limit: Vec::new(),
-        };
-        let (title, lines) = (&in_words(name), runs.iter().map(line).collect());
+        let (title, lines) = (&in_words(name), line_per_run(runs, |run| run.timelines.get(name).cloned()));
         Lines { title, x_label: "seconds", y_label: "", logarithmic_x: false, lines }.svg()
     };
     names.into_iter().filter(is_shown).map(plot).collect()

@@ -17,8 +17,9 @@ pub struct Workload {
     pub load: Load,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, strum::AsRefStr)]
 #[serde(tag = "kind", rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Load {
     Bulk(Bulk),
     Competitor(Competitor),
@@ -34,18 +35,7 @@ pub enum Load {
 
 impl Workload {
     pub fn name(&self) -> &str {
-        self.name.as_deref().unwrap_or(match self.load {
-            Load::Bulk(_) => "bulk",
-            Load::Competitor(_) => "competitor",
-            Load::Fetch(_) => "fetch",
-            Load::Hold(_) => "hold",
-            Load::Stream(_) => "stream",
-            Load::Passengers(_) => "passengers",
-            Load::Quic(_) => "quic",
-            Load::Curl(_) => "curl",
-            Load::Irc(_) => "irc",
-            Load::Trains(_) => "trains",
-        })
+        self.name.as_deref().unwrap_or(self.load.as_ref())
     }
 }
 

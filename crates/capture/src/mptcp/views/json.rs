@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 
 use super::Connections;
 use crate::mptcp::{Connection, Direction, Event, Fallback, Handshake, Outline, Sides, Subflow};
-use crate::mptcp::{SubflowDirection, SubflowKind, Traffic};
+use crate::mptcp::{SubflowDirection, SubflowKind};
 
 impl Serialize for Connections<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -38,19 +38,9 @@ struct ConnectionJson<'a> {
 
 #[derive(Serialize)]
 struct FiguresJson<'a> {
-    sent_by: Sides<DirectionJson<'a>>,
+    sent_by: &'a Sides<Direction>,
     events: &'a [Event],
     events_omitted: u64,
-}
-
-#[derive(Serialize)]
-struct DirectionJson<'a> {
-    traffic: &'a Traffic,
-    initial_sequence: Option<String>,
-    final_sequence: Option<String>,
-    goodput_bits_per_second: Option<f64>,
-    waiting_seconds: f64,
-    longest_wait_seconds: f64,
 }
 
 #[derive(Serialize)]
@@ -75,14 +65,7 @@ impl<'a> ConnectionJson<'a> {
             backup: subflow.backup,
             sent_by: with_figures.then_some(&subflow.sent_by),
         };
-        let direction = |direction: &'a Direction| DirectionJson {
-            traffic: &direction.traffic,
-            initial_sequence: direction.initial_sequence.map(|number| number.to_string()),
-            final_sequence: direction.final_sequence.map(|number| number.to_string()),
-            goodput_bits_per_second: direction.goodput_bits_per_second,
-            waiting_seconds: direction.waiting_seconds,
-            longest_wait_seconds: direction.longest_wait_seconds,
-        };
+
         Self {
             outline: &connection.outline,
             version: connection.version,
@@ -96,7 +79,7 @@ impl<'a> ConnectionJson<'a> {
             notes: connection.notes(),
             subflows: connection.subflows.iter().map(subflow).collect(),
             figures: with_figures.then(|| FiguresJson {
-                sent_by: Sides::from_fn(|side| direction(&connection.sent_by[side])),
+                sent_by: &connection.sent_by,
                 events: &connection.events,
                 events_omitted: connection.events_omitted,
             }),

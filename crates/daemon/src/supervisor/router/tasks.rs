@@ -67,7 +67,7 @@ pub(super) fn start_those_due(site: &mut Site, events: &Sender<supervisor::Event
         let servers = site.config.name_servers.clone();
         site.link_check.task.running = spawn(events, move |tell| {
             // A kernel that cannot list its flows leaves the other evidence.
-            let flows = host::unbonded::flows().unwrap_or_default();
+            let flows = host::conntrack::unbonded_flows().unwrap_or_default();
             let call_all =
                 |calls| probe::race(calls, |(link, target)| (call(&link, target), link.name)).iter().collect();
             tell(Event::LinksChecked(Box::new(round.run(&flows, &resolve::shared_servers(&servers), call_all))));
