@@ -170,7 +170,7 @@ impl Section {
                 self.latest = interface.time(u64::from(packet.ts_high) << 32 | u64::from(packet.ts_low));
                 let flags = packet.options.iter().find(|option| option.code.0 == PACKET_FLAGS_OPTION);
                 let low_byte = flags.and_then(|flags| flags.value().get(if self.big_endian { 3 } else { 0 }));
-                let outbound = low_byte.map(|byte| byte & 3).filter(|way| matches!(way, 1 | 2)).map(|way| way == 2);
+                let outbound = low_byte.map(|byte| byte & 3).filter(|bits| matches!(bits, 1 | 2)).map(|bits| bits == 2);
                 (interface, &packet.data[..packet.packet_data().len()], packet.origlen, outbound)
             }
             Block::SimplePacket(packet) => {

@@ -53,7 +53,7 @@ impl Host {
             on_links: Box::new(on_links),
         };
         if let Err(error) = state.apply(desired) {
-            // A block that an earlier run left is not this one's to lift.
+            // If an earlier run left traffic blocked, a failed start must not unblock it.
             state.installer.take_if(|installer| installer.inherited);
             if let Err(also) = state.uninstall() {
                 tracing::warn!("{also}");

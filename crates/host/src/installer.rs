@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Beyond this many, uplinks that no longer exist are forgotten.
-const MOST_UPLINKS: usize = 2 * MAX_LINKS;
+const MAX_UPLINKS: usize = 2 * MAX_LINKS;
 
 pub(crate) struct Installer {
     ledger: Ledger,
@@ -26,7 +26,7 @@ pub(crate) struct Installer {
     pub tun: Arc<OwnedFd>,
     /// A link's slot is its place here. It keeps it while absent, so that its flows' marks stay true.
     slots: Vec<String>,
-    /// An interface stays here once it has faced outward, since its network decides whether it still looks so.
+    /// Every interface that has ever looked like an uplink, since a hostile network could make it look otherwise.
     uplinks: BTreeSet<String>,
     /// Whether an earlier run left its state installed.
     pub inherited: bool,
@@ -86,7 +86,7 @@ impl Installer {
     }
 
     fn note_uplinks(&mut self, snapshot: &Snapshot, intercept: &Intercept, links: &[Link]) {
-        if self.uplinks.len() > MOST_UPLINKS {
+        if self.uplinks.len() > MAX_UPLINKS {
             self.uplinks.retain(|name| snapshot.named(name).is_some());
         }
         let outward = snapshot.foreign_interfaces().filter(|interface| snapshot.faces_outward(interface));
@@ -158,7 +158,7 @@ impl Installer {
 
     fn set_sysctls(&mut self, site: &Site) -> Result<()> {
         self.ledger.forget_vanished_sysctls();
-        // Their unmarked packets have no route, so the check of a packet's source must heed its mark.
+        // Unmarked packets from these interfaces have no route, so the reverse-path check must use the mark.
         for name in site.lan().into_iter().chain(site.uplinks()) {
             self.ledger.set_sysctl(&sysctl::ipv4(name, "src_valid_mark"), "1")?;
         }

@@ -17,9 +17,9 @@ use crate::snapshot::{Snapshot, is_ours};
 use crate::{Context, Error, Result, firewall, nft, sysctl, tun};
 
 const VERSION: u32 = 1;
-const SPARE_FOLDER: &str = "/run/hawser";
+const FALLBACK_FOLDER: &str = "/run/hawser";
 /// How long a process that is ending may take to let go of its devices.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(2);
+const DEVICE_RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 pub(crate) const ROUTER_RECORD: &str = "undo.json";
 /// The record, in a state folder, of what the `mptcp` engine adds at either end.
 pub const MPTCP_ENGINE_RECORD: &str = "undo-mptcp.json";
@@ -93,7 +93,7 @@ pub fn is_recorded(state_dir: &Path) -> bool {
 pub fn undo_abandoned(state_dir: &Path, unrecorded: bool) -> Result<bool> {
     let is_recorded = [ROUTER_RECORD, MPTCP_ENGINE_RECORD].iter().any(|name| {
         let path = state_dir.join(name);
-        path.exists() || spare_place(&path).exists()
+        path.exists() || fallback_path(&path).exists()
     });
     let unrecorded = unrecorded && crate::check_privilege().is_ok();
     if !(is_recorded || unrecorded) || is_in_use()? {
@@ -117,21 +117,21 @@ pub fn undo_abandoned(state_dir: &Path, unrecorded: bool) -> Result<bool> {
 
 /// Whether a Hawser runs in this network namespace: its devices have a carrier only while it holds them.
 fn is_in_use() -> Result<bool> {
-    let deadline = Instant::now() + DEVICE_PATIENCE;
+    let deadline = Instant::now() + DEVICE_RELEASE_TIMEOUT;
     loop {
         let snapshot = Snapshot::take(&mut Netlink::open_route()?)?;
         let in_use = snapshot.interfaces.iter().any(|interface| is_ours(&interface.name) && interface.carrier);
         if !in_use || Instant::now() >= deadline {
             return Ok(in_use);
         }
-        std::thread::sleep(DEVICE_PATIENCE / 50);
+        std::thread::sleep(DEVICE_RELEASE_TIMEOUT / 50);
     }
 }
 
 /// Where a record is kept while its own folder cannot be written. Like the record, it lasts until a reboot.
-fn spare_place(path: &Path) -> PathBuf {
+fn fallback_path(path: &Path) -> PathBuf {
     let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    Path::new(SPARE_FOLDER).join(path.to_string_lossy().replace('/', "%"))
+    Path::new(FALLBACK_FOLDER).join(path.to_string_lossy().replace('/', "%"))
 }
 
 /// What every router installs, in order.
@@ -152,7 +152,7 @@ impl Ledger {
         }
 
         let mut ledger = Self::empty(path);
-        let bytes = match fs::read(spare_place(&ledger.path)).or_else(|_| fs::read(&ledger.path)) {
+        let bytes = match fs::read(fallback_path(&ledger.path)).or_else(|_| fs::read(&ledger.path)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(ledger),
             other => other.cannot(format!("read {}", ledger.path.display()))?,
         };
@@ -264,9 +264,9 @@ impl Ledger {
             self.save();
             return Err(error);
         }
-        let _ = fs::remove_file(spare_place(&self.path));
+        let _ = fs::remove_file(fallback_path(&self.path));
         if fs::remove_file(&self.path).is_err() && self.path.exists() {
-            // An empty record in the spare place hides one that cannot be removed.
+            // An empty record at the fallback path hides one that cannot be removed.
             self.save();
         }
         Ok(had_changes)
@@ -274,11 +274,11 @@ impl Ledger {
 
     /// A full disk must not take the site offline, so a failure is only a warning.
     fn save(&mut self) {
-        let spare = spare_place(&self.path);
+        let fallback = fallback_path(&self.path);
         let outcome = self.write(&self.path);
         if outcome.is_ok() {
-            let _ = fs::remove_file(&spare);
-        } else if self.write(&spare).is_ok() {
+            let _ = fs::remove_file(&fallback);
+        } else if self.write(&fallback).is_ok() {
             self.unsaved = true;
             return;
         }

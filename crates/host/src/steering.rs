@@ -111,7 +111,7 @@ fn usual_source(site: &Site, family: Family) -> Option<(IpAddr, u32)> {
         let interface = site.snapshot.foreign_interfaces().find(|interface| route.device == Some(interface.index))?;
         let address =
             route.source.or_else(|| Some(crate::link::attachment(site.snapshot, interface, family)?.address))?;
-        Some((address, route.mtu.unwrap_or(interface.mtu).min(Route::MOST_MTU)))
+        Some((address, route.mtu.unwrap_or(interface.mtu).min(Route::MAX_MTU)))
     })
 }
 

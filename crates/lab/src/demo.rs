@@ -35,8 +35,8 @@ link = [
 ]
 "#;
 /// Each file is as large as its links could carry in this long.
-const SECONDS: f64 = 6.0;
-const GIVE_UP: Duration = Duration::from_secs(90);
+const DOWNLOAD_SECONDS: f64 = 6.0;
+const DOWNLOAD_TIMEOUT: Duration = Duration::from_secs(90);
 
 struct Demo<'a> {
     binary: &'a Path,
@@ -138,11 +138,11 @@ impl<'a> Demo<'a> {
         let Connected { proxy, ref emulator, .. } = self.connect(number, links, |_| "")?;
 
         let rate: f64 = links.iter().map(|link| link.down.rate.mean()).sum();
-        let size = (rate / 8.0 * SECONDS * if cut { 0.75 } else { 1.0 } / 1e6).floor() as u64 * 1_000_000;
+        let size = (rate / 8.0 * DOWNLOAD_SECONDS * if cut { 0.75 } else { 1.0 } / 1e6).floor() as u64 * 1_000_000;
         let meter = Meter::default();
         meter.readings().epoch = Some(Instant::now());
         let download = fetch(proxy, self.origin, size, meter.clone());
-        let task = self.runtime.spawn(async { timeout(GIVE_UP, download).await? });
+        let task = self.runtime.spawn(async { timeout(DOWNLOAD_TIMEOUT, download).await? });
         let mut view = Progress { label, links, size, cut, before: emulator.totals(), shown_at: Instant::now() };
         while !task.is_finished() {
             interrupt::check()?;

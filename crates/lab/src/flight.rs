@@ -10,8 +10,8 @@ use sim::flight::{Bonded, FILE_BYTES, IMAGE_BYTES, LOSS_AT, Multilink, System, c
 use crate::text::{align, figure};
 
 const VERSION: u32 = 1;
-const MOST_JITTER: Duration = Duration::from_secs(10);
-const MOST_LOSS: f64 = 0.5;
+const MAX_JITTER: Duration = Duration::from_secs(10);
+const MAX_LOSS: f64 = 0.5;
 
 #[derive(Serialize)]
 pub struct Flight {
@@ -89,8 +89,8 @@ impl Outcome {
 impl Flight {
     pub fn simulate(seed: u64, jitter: Option<Duration>, loss: f64) -> Result<Self> {
         let jitter = jitter.unwrap_or(sim::flight::JITTER);
-        ensure!(jitter <= MOST_JITTER, "--jitter can be at most {} s", MOST_JITTER.as_secs());
-        ensure!(loss <= MOST_LOSS, "--loss can be at most {}%", 100.0 * MOST_LOSS);
+        ensure!(jitter <= MAX_JITTER, "--jitter can be at most {} s", MAX_JITTER.as_secs());
+        ensure!(loss <= MAX_LOSS, "--loss can be at most {}%", 100.0 * MAX_LOSS);
         let (link, schedule) = (call(jitter, loss), Schedule::draw(seed));
         Ok(Self {
             version: VERSION,

@@ -158,7 +158,7 @@ impl<'a> Recorder<'a> {
     pub fn links(&mut self, links: &[Link], samples: &Samples) {
         let end = self.end();
         let step = (end / TIMELINE_POINTS).max(Duration::from_millis(250));
-        for (direction, way) in DIRECTIONS.into_iter().enumerate() {
+        for (direction, label) in DIRECTIONS.into_iter().enumerate() {
             let whole: Vec<_> = (0..links.len())
                 .map(|link| Span::of(samples, link, direction, Duration::ZERO, Duration::MAX))
                 .collect();
@@ -166,10 +166,10 @@ impl<'a> Recorder<'a> {
             for ((index, link), span) in links.iter().enumerate().zip(&whole) {
                 let group = format!("link.{}", link.name);
                 let (from, to) = (span.from.counters, span.to.counters);
-                self.set(&group, &format!("{way}_mbps"), span.mbps());
-                self.set(&group, &format!("{way}_share"), span.mbps() / total);
+                self.set(&group, &format!("{label}_mbps"), span.mbps());
+                self.set(&group, &format!("{label}_share"), span.mbps() / total);
                 let dropped = (to.dropped() - from.dropped()) as f64 / (to.sent_packets - from.sent_packets) as f64;
-                self.set(&group, &format!("{way}_loss_percent"), 100.0 * dropped);
+                self.set(&group, &format!("{label}_loss_percent"), 100.0 * dropped);
                 // A slow link needs longer steps, or its plot would show single packets.
                 let packet = link.down.mtu as f64 * 8.0 / link.down.rate.mean().max(1.0);
                 let step = step.max(Duration::from_secs_f64(5.0 * packet).min(end / 4));
@@ -177,9 +177,9 @@ impl<'a> Recorder<'a> {
                 let spans: Vec<_> = times
                     .map(|time| (time - step / 2, Span::of(samples, index, direction, time - step, time)))
                     .collect();
-                self.timeline(format!("{group}.{way}_mbps"), spans.iter().map(|(time, span)| (*time, span.mbps())));
+                self.timeline(format!("{group}.{label}_mbps"), spans.iter().map(|(time, span)| (*time, span.mbps())));
                 let capacities = spans.iter().map(|(time, span)| (*time, span.capacity_mbps()));
-                self.timeline(format!("{group}.{way}_capacity_mbps"), capacities);
+                self.timeline(format!("{group}.{label}_capacity_mbps"), capacities);
             }
         }
         for (index, link) in links.iter().enumerate() {

@@ -56,7 +56,7 @@ impl Progress {
         }
         if self.ack.is_none() {
             Span::extend(&mut self.syn_ack, segment.time);
-            // A reset that the handshake outlives was not meant for it.
+            // This also clears an earlier reset, which must have been for an older connection on the same ports.
             self.failure = (plain && self.kind == SubflowKind::MpJoin).then_some(Handshake::OptionMissing);
         }
         (plain && self.kind == SubflowKind::MpCapable).then_some(Fallback::AnsweredWithout)

@@ -11,7 +11,7 @@ use super::segment::Segment;
 use crate::{Summary, Time};
 
 const MAX_AWAITED_ECHOES: usize = 64;
-/// Without a handshake to go by, fewer echoes than this may all be the sender's thinking time.
+/// Without a handshake to go by, fewer echoes than this may only measure the application's pauses.
 const ECHOES_TO_TRUST: u64 = 20;
 
 #[derive(Default)]

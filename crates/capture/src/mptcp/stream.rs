@@ -32,9 +32,9 @@ pub struct Stream {
     /// When data was last newly acknowledged.
     pub latest_delivery: Option<Time>,
     carriers: RangeMap<i64, usize>,
-    /// Gaps in what was captured are the receiver's own if the capture was made there.
+    /// Gaps in the captured data. They are the receiver's gaps only if the capture was made at the receiver.
     captured: Gaps,
-    /// Gaps in what the subflows have acknowledged show them from anywhere, but more coarsely.
+    /// Gaps in the data that the subflows have acknowledged. These are valid for any capture, but less exact.
     arrived: Gaps,
 }
 
@@ -59,11 +59,12 @@ impl Stream {
         if wide && !self.wide {
             (self.origin, self.wide) = (Some(value.wrapping_sub(position as u64)), true);
         }
-        self.name(position);
+        self.note_position(position);
         position
     }
 
-    pub fn name(&mut self, position: i64) {
+    /// Widens the range of positions that the capture has mentioned.
+    pub fn note_position(&mut self, position: i64) {
         let named = self.named.get_or_insert(position..position);
         *named = named.start.min(position)..named.end.max(position);
     }
@@ -86,8 +87,8 @@ impl Stream {
 
     /// Takes data seen on a subflow, and returns how many of its bytes are new to the connection.
     pub fn carry(&mut self, data: Range<i64>, subflow: usize, now: Time) -> u64 {
-        self.name(data.start);
-        self.name(data.end);
+        self.note_position(data.start);
+        self.note_position(data.end);
         let new_bytes = self.captured.ranges.insert(data.clone());
         if new_bytes == length(&data) && self.carriers.len() < MAX_CARRIERS {
             self.carriers.insert(data.clone(), subflow);

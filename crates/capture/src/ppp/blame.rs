@@ -47,19 +47,19 @@ pub struct Member<'a> {
 /// By sequence number as sent: the link that lost it, and when it was due.
 pub type KnownLosses = HashMap<u32, Vec<(usize, Time)>>;
 
-pub struct Verdict {
+pub struct Attribution {
     pub culprit: Option<(usize, Evidence)>,
     /// When every link had passed the number, or gone down: the receiver waits until then (RFC 1990, section 4.1).
     pub detected: Time,
 }
 
-pub struct Judge<'a> {
-    suspects: Vec<Suspect<'a>>,
+pub struct LossAttributor<'a> {
+    links: Vec<LinkHistory<'a>>,
     known: &'a KnownLosses,
     end: Time,
 }
 
-struct Suspect<'a> {
+struct LinkHistory<'a> {
     member: Member<'a>,
     /// The number and time of each fragment, in order of number.
     fragments: Vec<(i64, Time)>,
@@ -70,13 +70,13 @@ struct Suspect<'a> {
     damaged_used: usize,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> LossAttributor<'a> {
     /// `fragments` are those of one bundle, in order of number, and `end` is when the files end.
     pub fn new(members: &[Member<'a>], fragments: &[Fragment], known: &'a KnownLosses, end: Time) -> Self {
-        let suspect = |(link, &member)| {
+        let history = |(link, &member)| {
             let fragments: Vec<_> = fragments.iter().filter(|f| f.link == link).map(|f| (f.number, f.time)).collect();
             let stride = quantile(fragments.windows(2).map(|pair| (pair[1].0 - pair[0].0) as f64), 0.5);
-            Suspect {
+            LinkHistory {
                 member,
                 stride: stride.unwrap_or(members.len() as f64).max(1.0),
                 fragments,
@@ -84,40 +84,42 @@ impl<'a> Judge<'a> {
                 damaged_used: 0,
             }
         };
-        Self { suspects: members.iter().enumerate().map(suspect).collect(), known, end }
+        Self { links: members.iter().enumerate().map(history).collect(), known, end }
     }
 
-    /// Judges missing numbers, in rising order. `sequence` is the number as sent, and `time` is when the next
+    /// Call it for missing numbers in rising order. `sequence` is the number as sent, and `time` is when the next
     /// fragment came. Returns `None` if the files end too soon to tell.
-    pub fn judge(&mut self, number: i64, sequence: u32, time: Time) -> Option<Verdict> {
+    pub fn attribute(&mut self, number: i64, sequence: u32, time: Time) -> Option<Attribution> {
         let recorded =
             self.known.get(&sequence).into_iter().flatten().map(|&(link, due)| (due.since(time).abs(), link));
         let recorded = recorded.filter(|&(apart, _)| apart < SAME_FRAGMENT_SECONDS).min_by(|a, b| a.0.total_cmp(&b.0));
-        let mut cases: Vec<_> =
-            self.suspects.iter().enumerate().filter_map(|(link, s)| s.case(link, number, time)).collect();
-        let detected = cases.iter().map(|case| case.passed).fold(time, Time::max);
-        let maybe_in_flight = self.end.since(time) < IN_FLIGHT_SECONDS && cases.iter().any(|case| case.silent);
+        let mut candidates: Vec<_> =
+            self.links.iter().enumerate().filter_map(|(link, s)| s.candidate(link, number, time)).collect();
+        let detected = candidates.iter().map(|candidate| candidate.passed).fold(time, Time::max);
+        let maybe_in_flight =
+            self.end.since(time) < IN_FLIGHT_SECONDS && candidates.iter().any(|candidate| candidate.silent);
 
-        cases.sort_by(|a, b| b.weight().partial_cmp(&a.weight()).unwrap_or(std::cmp::Ordering::Equal));
-        let likeliest = cases.first().filter(|best| cases.get(1).is_none_or(|next| next.weight() < best.weight()));
+        candidates.sort_by(|a, b| b.weight().partial_cmp(&a.weight()).unwrap_or(std::cmp::Ordering::Equal));
+        let likeliest =
+            candidates.first().filter(|best| candidates.get(1).is_none_or(|next| next.weight() < best.weight()));
         let culprit = match (recorded, likeliest) {
             (Some((_, link)), _) => Some((link, Evidence::SenderRecord)),
-            (None, Some(&Case { link, damaged: Some(index), .. })) => {
-                self.suspects[link].damaged_used = index + 1;
+            (None, Some(&Candidate { link, damaged: Some(index), .. })) => {
+                self.links[link].damaged_used = index + 1;
                 Some((link, Evidence::DamagedFrame))
             }
             (None, _) if maybe_in_flight => return None,
-            (None, case) => case.map(|case| (case.link, Evidence::SequenceGap)),
+            (None, candidate) => candidate.map(|candidate| (candidate.link, Evidence::SequenceGap)),
         };
         if let Some((link, _)) = culprit {
-            self.suspects[link].latest = Some(number);
+            self.links[link].latest = Some(number);
         }
-        Some(Verdict { culprit, detected })
+        Some(Attribution { culprit, detected })
     }
 }
 
-/// What points at one link.
-struct Case {
+/// The evidence that one link lost the fragment.
+struct Candidate {
     link: usize,
     /// The index of a damaged frame that could be the fragment.
     damaged: Option<usize>,
@@ -130,15 +132,15 @@ struct Case {
     silent: bool,
 }
 
-impl Case {
+impl Candidate {
     fn weight(&self) -> (bool, bool, f64) {
         (self.damaged.is_some(), self.has_room, self.overdue)
     }
 }
 
-impl Suspect<'_> {
+impl LinkHistory<'_> {
     /// `None` if the link was not up.
-    fn case(&self, link: usize, number: i64, time: Time) -> Option<Case> {
+    fn candidate(&self, link: usize, number: i64, time: Time) -> Option<Candidate> {
         let Member { periods, damaged } = self.member;
         let period = periods[..periods.partition_point(|period| period.up <= time)].last();
         let period = period.filter(|period| time.since(period.down) <= GRACE_SECONDS)?;
@@ -149,7 +151,7 @@ impl Suspect<'_> {
         let passed = after.map_or(period.down, |fragment| fragment.1);
         let first_damaged =
             damaged.partition_point(|&at| at < before.map_or(period.up, |f| f.1)).max(self.damaged_used);
-        Some(Case {
+        Some(Candidate {
             link,
             damaged: damaged.get(first_damaged).filter(|&&at| at <= passed).map(|_| first_damaged),
             has_room: after.is_none_or(|after| strides(after.0 - latest.unwrap_or(number - self.stride as i64)) > 1.5),

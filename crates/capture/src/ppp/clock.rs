@@ -39,7 +39,7 @@ impl Clock {
             let least = |windows: &BTreeMap<i64, (Time, f64)>| quantile(windows.values().map(|best| best.1), 0.0);
             windows.push((Time::default(), least(&out)?, least(&back)?));
         }
-        // A clock that steps makes one window's round trip too short, even negative, so the least is no guide.
+        // A clock that steps makes one window's round trip too short, even negative, so take a quartile.
         let usual = quantile(windows.iter().map(|(_, out, back)| out + back), 0.25)?;
         windows.retain(|(_, out, back)| (out + back - usual).abs() <= QUEUE_SECONDS);
         Some(Self(windows.into_iter().map(|(time, out, back)| (time, (out - back) / 2.0)).collect()))

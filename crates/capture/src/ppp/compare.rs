@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::clock::Clock;
-use super::frame::Way;
+use super::frame::Direction;
 use super::log::Log;
 use super::pairing::Pairing;
 use super::uptime::Period;
@@ -108,7 +108,7 @@ impl Crossing {
         let delays: Vec<f64> =
             pairing.delivered().map(|(sent, arrival)| receiver_time(arrival).since(sender_time(sent))).collect();
         let at = |fraction| quantile(delays.iter().copied(), fraction);
-        let received = pairing.receiver.traffic(Way::Received);
+        let received = pairing.receiver.traffic(Direction::Received);
         let mut crossing = Self {
             sent: pairing.sent.len() as u64,
             delivered: delays.len() as u64,

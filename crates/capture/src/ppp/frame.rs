@@ -22,7 +22,7 @@ pub mod code {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, strum::Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum Way {
+pub enum Direction {
     Sent,
     Received,
     /// Some kinds of capture do not say.
@@ -30,7 +30,7 @@ pub enum Way {
     Unknown,
 }
 
-impl Way {
+impl Direction {
     pub const ALL: [Self; 3] = [Self::Sent, Self::Received, Self::Unknown];
 
     pub fn reversed(self) -> Self {
@@ -55,7 +55,7 @@ pub enum Status {
 pub struct Frame<'a> {
     /// When its last byte passed.
     pub time: Time,
-    pub way: Way,
+    pub direction: Direction,
     pub status: Status,
     /// Unescaped and without the frame check sequence; as much as was captured.
     pub data: &'a [u8],

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::describe::{describe, protocol_name};
-use super::frame::{Frame, Status, Way};
+use super::frame::{Direction, Frame, Status};
 use super::record::Event;
 use super::sequence::SequenceFormat;
 use super::source;
@@ -28,7 +28,7 @@ pub struct FramesOptions {
 struct Row {
     number: u64,
     time: Time,
-    direction: Way,
+    direction: Direction,
     bytes: usize,
     status: Status,
     protocol: Option<u16>,
@@ -75,9 +75,9 @@ pub fn list_frames(input: &Input, options: FramesOptions, out: &mut dyn Write) -
 fn write_totals(out: &mut dyn Write, counts: [Count; 3]) -> io::Result<()> {
     let frames = counts.map(|count| count.good + count.damaged);
     write!(out, "{}", counted(frames.iter().sum(), "frame"))?;
-    for way in Way::ALL.into_iter().filter(|&way| frames[way as usize] > 0) {
-        let Count { good, damaged, bytes } = counts[way as usize];
-        write!(out, "; {way}: {good} good, {damaged} damaged, {bytes} bytes")?;
+    for direction in Direction::ALL.into_iter().filter(|&direction| frames[direction as usize] > 0) {
+        let Count { good, damaged, bytes } = counts[direction as usize];
+        write!(out, "; {direction}: {good} good, {damaged} damaged, {bytes} bytes")?;
     }
     writeln!(out)
 }
@@ -92,8 +92,9 @@ fn visit_rows(
     let mut number = 0;
     let warnings = source::read(input, |event| {
         let Event::Frame(frame) = event else { return Ok(()) };
-        let frame = Frame { way: if options.reverse { frame.way.reversed() } else { frame.way }, ..frame };
-        let (count, format) = (&mut counts[frame.way as usize], &mut formats[frame.way as usize]);
+        let frame =
+            Frame { direction: if options.reverse { frame.direction.reversed() } else { frame.direction }, ..frame };
+        let (count, format) = (&mut counts[frame.direction as usize], &mut formats[frame.direction as usize]);
         *format = options.sequence_format.or(SequenceFormat::agreed_in(&frame)).unwrap_or(*format);
         *(if frame.status == Status::Good { &mut count.good } else { &mut count.damaged }) += 1;
         count.bytes += frame.length as u64;
@@ -102,7 +103,7 @@ fn visit_rows(
         let row = Row {
             number,
             time: frame.time,
-            direction: frame.way,
+            direction: frame.direction,
             bytes: frame.length,
             status: frame.status,
             protocol,

@@ -2,7 +2,7 @@
 
 use crc::{CRC_16_IBM_SDLC, Crc};
 
-use super::frame::{Frame, Status, Way};
+use super::frame::{Direction, Frame, Status};
 use crate::Time;
 
 const FLAG: u8 = 0x7e;
@@ -19,12 +19,12 @@ pub struct Deframer {
 }
 
 impl Deframer {
-    pub fn feed(&mut self, stream: &[u8], time: Time, way: Way, mut emit: impl FnMut(Frame<'_>)) {
+    pub fn feed(&mut self, stream: &[u8], time: Time, direction: Direction, mut emit: impl FnMut(Frame<'_>)) {
         for &byte in stream {
             match byte {
                 FLAG => {
                     if self.length > 0 {
-                        emit(self.frame(time, way));
+                        emit(self.frame(time, direction));
                     }
                     self.reset();
                 }
@@ -45,7 +45,7 @@ impl Deframer {
         (self.length, self.escaped) = (0, false);
     }
 
-    fn frame(&self, time: Time, way: Way) -> Frame<'_> {
+    fn frame(&self, time: Time, direction: Direction) -> Frame<'_> {
         let whole = (self.bytes.as_slice(), self.length);
         let (status, (data, length)) = match self.bytes.split_last_chunk() {
             _ if self.escaped => (Status::Aborted, whole),
@@ -54,6 +54,6 @@ impl Deframer {
             Some((data, &fcs)) if FCS.checksum(data) == u16::from_le_bytes(fcs) => (Status::Good, (data, data.len())),
             Some((data, _)) => (Status::BadFcs, (data, data.len())),
         };
-        Frame { time, way, status, data, length }
+        Frame { time, direction, status, data, length }
     }
 }

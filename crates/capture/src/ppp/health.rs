@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use serde::Serialize;
 
-use super::frame::{Frame, Status, Way, code};
+use super::frame::{Direction, Frame, Status, code};
 use super::record::Event;
 use super::uptime::{Ending, Phase};
 use crate::Time;
@@ -61,7 +61,7 @@ impl History {
     pub fn add(&mut self, event: Event<'_>) {
         match event {
             Event::Clock(time) => self.clock = Some(time),
-            Event::Bytes { time, way, count } => self.second(time).bytes[way as usize] += count as u64,
+            Event::Bytes { time, direction, count } => self.second(time).bytes[direction as usize] += count as u64,
             Event::HangUp(time) => drop(self.phase.end(Some(time), Ending::HungUp)),
             Event::Frame(frame) => self.add_frame(&frame),
         }
@@ -78,23 +78,23 @@ impl History {
     fn add_frame(&mut self, frame: &Frame<'_>) {
         self.phase.observe(frame);
         let is_up = matches!(self.phase, Phase::Up { .. });
-        if frame.way == Way::Received {
+        if frame.direction == Direction::Received {
             let (second, good) = (self.second(frame.time), frame.status == Status::Good);
             second.frames_received += 1;
             second.frames_damaged += u64::from(is_up && !good);
             self.last_heard = good.then_some(frame.time).or(self.last_heard);
         }
         let Some(control) = frame.lcp() else { return };
-        match (control.code, frame.way) {
+        match (control.code, frame.direction) {
             (code::CONFIGURE_REQUEST, _) => (self.echoes, self.peer_echoes) = Default::default(),
-            (code::ECHO_REQUEST, Way::Sent) => {
+            (code::ECHO_REQUEST, Direction::Sent) => {
                 if self.echoes.len() == ECHOES_KEPT {
                     self.echoes.pop_front();
                 }
                 self.echoes.push_back(Echo { id: control.id, sent: frame.time, round_trip: None });
             }
             (code::ECHO_REQUEST, _) => self.peer_echoes = [self.peer_echoes[1], Some(frame.time)],
-            (code::ECHO_REPLY, Way::Received) => {
+            (code::ECHO_REPLY, Direction::Received) => {
                 if let Some(echo) = self.echoes.iter_mut().rfind(|echo| echo.id == control.id) {
                     echo.round_trip.get_or_insert(frame.time.since(echo.sent).max(0.0));
                 }
@@ -109,16 +109,16 @@ impl History {
     }
 
     /// How long an echo may take before it is a bad sign.
-    fn patience(&self) -> f64 {
+    fn echo_timeout(&self) -> f64 {
         let usual = quantile(self.echoes.iter().filter_map(|echo| echo.round_trip), 0.5);
         usual.map_or(FIRST_ECHO_SECONDS, |usual| (3.0 * usual).max(usual + 1.0))
     }
 
     /// Leaves out echoes that may still be answered in good time.
     pub fn round_trips(&self, now: Time) -> impl DoubleEndedIterator<Item = Option<f64>> {
-        let patience = self.patience();
+        let echo_timeout = self.echo_timeout();
         let settled =
-            self.echoes.iter().filter(move |echo| echo.round_trip.is_some() || now.since(echo.sent) > patience);
+            self.echoes.iter().filter(move |echo| echo.round_trip.is_some() || now.since(echo.sent) > echo_timeout);
         settled.map(|echo| echo.round_trip)
     }
 
@@ -142,13 +142,13 @@ impl History {
         let missed = self.round_trips(now).rev().take_while(Option::is_none).count();
         let unanswered = format!("{} unanswered", counted(missed as u64, "echo request"));
         let silent = format!("nothing received for {silence:.0} s");
-        let slow = self.round_trips(now).next_back().flatten().filter(|&latest| latest > self.patience());
+        let slow = self.round_trips(now).next_back().flatten().filter(|&latest| latest > self.echo_timeout());
         let (received, damaged) =
             self.window(now).fold((0, 0), |sum, s| (sum.0 + s.frames_received, sum.1 + s.frames_damaged));
         match slow {
             _ if silence >= silence_limit => failed(silent),
             // Echoes can starve in the queue of a link that is still delivering.
-            _ if missed >= MISSED_ECHOES_TO_FAIL && silence > self.patience() => failed(unanswered),
+            _ if missed >= MISSED_ECHOES_TO_FAIL && silence > self.echo_timeout() => failed(unanswered),
             _ if missed > 0 => failing(unanswered),
             _ if silence >= silence_limit / 2.0 => failing(silent),
             Some(latest) => failing(format!("round trip up to {latest:.1} s")),

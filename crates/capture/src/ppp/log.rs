@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use super::frame::{Frame, MULTILINK, Way};
+use super::frame::{Direction, Frame, MULTILINK};
 use super::record::Event;
 use super::sequence::SequenceFormat;
 use super::source;
@@ -66,7 +66,7 @@ impl Log {
 
     fn add(&mut self, frame: &Frame<'_>, link_is_up: bool) {
         Span::extend(&mut self.span, frame.time);
-        let traffic = &mut self.traffic[frame.way as usize];
+        let traffic = &mut self.traffic[frame.direction as usize];
         let Some((protocol, information)) = frame.packet() else {
             return traffic.damaged.extend(link_is_up.then_some(frame.time));
         };
@@ -80,12 +80,12 @@ impl Log {
         });
     }
 
-    pub fn traffic(&self, way: Way) -> &Traffic {
-        &self.traffic[way as usize]
+    pub fn traffic(&self, direction: Direction) -> &Traffic {
+        &self.traffic[direction as usize]
     }
 
     pub fn require_directions(&self) -> Result<()> {
-        if self.traffic(Way::Unknown).entries.is_empty() {
+        if self.traffic(Direction::Unknown).entries.is_empty() {
             return Ok(());
         }
         let problem = "does not say which frames were sent and which received; use a pppd record file";

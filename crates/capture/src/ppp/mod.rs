@@ -23,7 +23,7 @@ mod uptime;
 mod watch;
 
 pub use compare::{Comparison, compare};
-pub use frame::Way;
+pub use frame::Direction;
 pub use frames::{FramesOptions, list_frames};
 pub use health::Health;
 pub use multilink::{Bundle, MultilinkOptions, multilink};

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::Serialize;
 
 use super::blame::{Fragment, KnownLosses, Member};
-use super::frame::Way;
+use super::frame::Direction;
 use super::log::{Entry, Log};
 use super::pairing::Pairing;
 use super::reassembly::{LinkFigures, Reassembly};
@@ -19,11 +19,11 @@ impl SequenceFormat {
     }
 
     /// As negotiated; or, where that was not recorded, the format in which the numbers rise by small steps.
-    fn detect(logs: &[Log], way: Way) -> Self {
+    fn detect(logs: &[Log], direction: Direction) -> Self {
         let small_steps = |format: Self| {
             let on_link = |log: &Log| {
                 let numbers: Vec<_> =
-                    log.traffic(way).entries.iter().filter_map(|entry| format.header_of(entry)).collect();
+                    log.traffic(direction).entries.iter().filter_map(|entry| format.header_of(entry)).collect();
                 numbers
                     .windows(2)
                     .filter(|pair| (1..=64).contains(&pair[1].sequence.wrapping_sub(pair[0].sequence)))
@@ -31,7 +31,7 @@ impl SequenceFormat {
             };
             logs.iter().map(on_link).sum::<usize>()
         };
-        let negotiated = logs.iter().find_map(|log| log.traffic(way).sequence_format);
+        let negotiated = logs.iter().find_map(|log| log.traffic(direction).sequence_format);
         negotiated.unwrap_or_else(|| {
             if small_steps(Self::Short) > small_steps(Self::Long) { Self::Short } else { Self::Long }
         })
@@ -70,21 +70,22 @@ pub fn multilink(links: &[Input], options: &MultilinkOptions) -> Result<Bundle> 
     let mut warnings: Vec<_> = logs.iter().chain(&peers).flat_map(|log| log.warnings.clone()).collect();
     let end = logs.iter().filter_map(|log| log.span).map(|span| span.last).max().unwrap_or_default();
     let mut directions = Vec::new();
-    for way in [Way::Received, Way::Sent, Way::Unknown] {
-        let format = options.sequence_format.unwrap_or_else(|| SequenceFormat::detect(&logs, way));
-        let fragments = fragments(&logs, way, format);
+    for direction in [Direction::Received, Direction::Sent, Direction::Unknown] {
+        let format = options.sequence_format.unwrap_or_else(|| SequenceFormat::detect(&logs, direction));
+        let fragments = fragments(&logs, direction, format);
         if fragments.is_empty() {
             continue;
         }
-        let known = if way == Way::Received { known_losses(&logs, &peers, format)? } else { KnownLosses::new() };
+        let known =
+            if direction == Direction::Received { known_losses(&logs, &peers, format)? } else { KnownLosses::new() };
         let members: Vec<_> =
-            logs.iter().map(|log| Member { periods: &log.periods, damaged: &log.traffic(way).damaged }).collect();
-        let mut reassembly = Reassembly::new(way, format, &members, options.list_packets);
+            logs.iter().map(|log| Member { periods: &log.periods, damaged: &log.traffic(direction).damaged }).collect();
+        let mut reassembly = Reassembly::new(direction, format, &members, options.list_packets);
         reassembly.follow(fragments, &members, &known, end);
-        if way == Way::Unknown {
+        if direction == Direction::Unknown {
             warnings
                 .push("the capture gives no directions; the figures hold only if it is of one direction".to_owned());
-        } else if way == Way::Sent && reassembly.fragments_lost > 0 {
+        } else if direction == Direction::Sent && reassembly.fragments_lost > 0 {
             let missing = counted(reassembly.fragments_lost, "sent fragment");
             warnings.push(format!("the files lack {missing}; is a link's file missing?"));
         }
@@ -96,9 +97,9 @@ pub fn multilink(links: &[Input], options: &MultilinkOptions) -> Result<Bundle> 
     Ok(Bundle { files, directions, warnings, has_peers: !peers.is_empty() })
 }
 
-fn fragments(logs: &[Log], way: Way, format: SequenceFormat) -> Vec<Fragment> {
+fn fragments(logs: &[Log], direction: Direction, format: SequenceFormat) -> Vec<Fragment> {
     let entries =
-        logs.iter().enumerate().flat_map(|(link, log)| log.traffic(way).entries.iter().map(move |e| (link, e)));
+        logs.iter().enumerate().flat_map(|(link, log)| log.traffic(direction).entries.iter().map(move |e| (link, e)));
     let fragment = |(link, entry): (usize, &Entry)| {
         let Header { begins, ends, sequence } = format.header_of(entry)?;
         let bytes = u64::from(entry.information_bytes) - format.header_bytes() as u64;
@@ -127,13 +128,13 @@ fn known_losses(logs: &[Log], peers: &[Log], format: SequenceFormat) -> Result<K
 
 impl Report for Bundle {
     fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
-        for (index, direction) in self.directions.iter().enumerate() {
+        for (index, reassembly) in self.directions.iter().enumerate() {
             if index > 0 {
                 writeln!(out)?;
             }
-            write_totals(out, direction)?;
-            self.write_links(out, direction)?;
-            write_packets(out, direction)?;
+            write_totals(out, reassembly)?;
+            self.write_links(out, reassembly)?;
+            write_packets(out, reassembly)?;
         }
         Ok(())
     }
@@ -143,39 +144,39 @@ impl Report for Bundle {
     }
 }
 
-fn write_totals(out: &mut dyn Write, direction: &Reassembly) -> io::Result<()> {
-    let title = match direction.direction {
-        Way::Sent => "Sent",
-        Way::Received => "Received",
-        Way::Unknown => "Captured",
+fn write_totals(out: &mut dyn Write, reassembly: &Reassembly) -> io::Result<()> {
+    let title = match reassembly.direction {
+        Direction::Sent => "Sent",
+        Direction::Received => "Received",
+        Direction::Unknown => "Captured",
     };
     let whole = format!(
         "{} ({})",
-        counted(direction.packets_reassembled, "whole packet"),
-        text::bytes(direction.bytes_reassembled)
+        counted(reassembly.packets_reassembled, "whole packet"),
+        text::bytes(reassembly.bytes_reassembled)
     );
     writeln!(
         out,
         "{title}: {whole} in {}, {}-bit numbers",
-        counted(direction.bundles, "bundle"),
-        direction.sequence_bits
+        counted(reassembly.bundles, "bundle"),
+        reassembly.sequence_bits
     )?;
-    if direction.fragments_lost > 0 {
+    if reassembly.fragments_lost > 0 {
         let (lost, packets) =
-            (counted(direction.fragments_lost, "fragment"), counted(direction.packets_discarded, "packet"));
+            (counted(reassembly.fragments_lost, "fragment"), counted(reassembly.packets_discarded, "packet"));
         writeln!(
             out,
             "Lost {lost}, and so discarded {} that arrived of {packets}",
-            text::bytes(direction.bytes_discarded)
+            text::bytes(reassembly.bytes_discarded)
         )?;
     }
-    if let Some((reassembly, held)) =
-        direction.reassembly_time.zip(direction.held_time).filter(|_| direction.direction != Way::Sent)
+    if let Some((assembling, held)) =
+        reassembly.reassembly_time.zip(reassembly.held_time).filter(|_| reassembly.direction != Direction::Sent)
     {
         writeln!(
             out,
             "Min/mean/max to reassemble {}, then held for order {}",
-            text::spread(reassembly),
+            text::spread(assembling),
             text::spread(held)
         )?;
     }
@@ -183,11 +184,11 @@ fn write_totals(out: &mut dyn Write, direction: &Reassembly) -> io::Result<()> {
 }
 
 impl Bundle {
-    fn write_links(&self, out: &mut dyn Write, direction: &Reassembly) -> io::Result<()> {
+    fn write_links(&self, out: &mut dyn Write, reassembly: &Reassembly) -> io::Result<()> {
         let headings =
             ["Link", "File", ">Fragments", ">Data", ">Damaged", ">Lost", ">Discarded here", "Its losses discarded"];
         let mut table = Table::new(out, &headings);
-        for (link, (file, figures)) in self.files.iter().zip(&direction.links).enumerate() {
+        for (link, (file, figures)) in self.files.iter().zip(&reassembly.links).enumerate() {
             let LinkFigures { fragments, damaged_frames, fragments_lost, .. } = figures;
             let victims = figures.bytes_discarded_on.iter().enumerate().filter(|(_, bytes)| **bytes > 0);
             let cost =
@@ -205,22 +206,22 @@ impl Bundle {
             ])?;
         }
         table.finish()?;
-        if direction.fragments_lost_on_unknown_link > 0 {
+        if reassembly.fragments_lost_on_unknown_link > 0 {
             writeln!(
                 out,
                 "No link could be blamed for {}",
-                counted(direction.fragments_lost_on_unknown_link, "fragment")
+                counted(reassembly.fragments_lost_on_unknown_link, "fragment")
             )?;
         }
-        if direction.fragments_lost > 0 && direction.direction == Way::Received && !self.has_peers {
+        if reassembly.fragments_lost > 0 && reassembly.direction == Direction::Received && !self.has_peers {
             writeln!(out, "Which link lost a fragment is inferred; with --peer it is exact")?;
         }
         Ok(())
     }
 }
 
-fn write_packets(out: &mut dyn Write, direction: &Reassembly) -> io::Result<()> {
-    let Some(packets) = &direction.packets else { return Ok(()) };
+fn write_packets(out: &mut dyn Write, reassembly: &Reassembly) -> io::Result<()> {
+    let Some(packets) = &reassembly.packets else { return Ok(()) };
     writeln!(out)?;
     let mut table = Table::new(out, &["Time", ">Fragment", "Links", ">Bytes", "Outcome", "Lost on"]);
     for packet in packets {

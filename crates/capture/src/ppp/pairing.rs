@@ -1,5 +1,5 @@
 use super::align::align;
-use super::frame::Way;
+use super::frame::Direction;
 use super::log::{Entry, Log};
 use crate::{Error, Result, Time};
 
@@ -15,8 +15,8 @@ impl<'a> Pairing<'a> {
         first.require_directions()?;
         second.require_directions()?;
         let new = |sender: &'a Log, receiver: &'a Log| {
-            let sent = &sender.traffic(Way::Sent).entries;
-            Self { sent, receiver, pairs: align(sent, &receiver.traffic(Way::Received).entries) }
+            let sent = &sender.traffic(Direction::Sent).entries;
+            Self { sent, receiver, pairs: align(sent, &receiver.traffic(Direction::Received).entries) }
         };
         let (forward, backward) = (new(first, second), new(second, first));
         if forward.delivered().chain(backward.delivered()).next().is_none() {
@@ -29,7 +29,7 @@ impl<'a> Pairing<'a> {
 
     /// Each frame sent, and when it arrived by the receiver's clock.
     pub fn frames(&self) -> impl Iterator<Item = (&'a Entry, Option<Time>)> {
-        let received = &self.receiver.traffic(Way::Received).entries;
+        let received = &self.receiver.traffic(Direction::Received).entries;
         self.sent.iter().zip(self.pairs.iter().map(|pair| pair.map(|index| received[index].time)))
     }
 

@@ -2,20 +2,20 @@
 
 use serde::Serialize;
 
-use super::blame::{Evidence, Fragment, Judge, KnownLosses, Member};
-use super::frame::Way;
+use super::blame::{Evidence, Fragment, KnownLosses, LossAttributor, Member};
+use super::frame::Direction;
 use super::sequence::SequenceFormat;
 use crate::{Summary, Time};
 
-/// The numbers of a longer gap are counted, but not judged one by one.
-const MAX_JUDGED_GAP: i64 = 2048;
+/// The numbers of a longer gap are counted, but not attributed to links.
+const MAX_ATTRIBUTED_GAP: i64 = 2048;
 const MAX_LOSSES_LISTED: usize = 100_000;
 /// A new bundle starts at 0, and may lose this many fragments before one arrives.
-const NEAR: i64 = 64;
+const MAX_OPENING_LOSSES: i64 = 64;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Reassembly {
-    pub direction: Way,
+    pub direction: Direction,
     pub sequence_bits: u32,
     /// How many times numbering began anew, plus one.
     pub bundles: u64,
@@ -85,7 +85,12 @@ type Fate = (Outcome, Option<usize>);
 const UNFINISHED: Fate = (Outcome::Unfinished, None);
 
 impl Reassembly {
-    pub(super) fn new(direction: Way, format: SequenceFormat, members: &[Member<'_>], list_packets: bool) -> Self {
+    pub(super) fn new(
+        direction: Direction,
+        format: SequenceFormat,
+        members: &[Member<'_>],
+        list_packets: bool,
+    ) -> Self {
         let link = |member: &Member<'_>| LinkFigures {
             damaged_frames: member.damaged.len() as u64,
             bytes_discarded_on: vec![0; members.len()],
@@ -113,26 +118,28 @@ impl Reassembly {
             self.links[fragment.link].fragments += 1;
             self.links[fragment.link].bytes += fragment.bytes;
         }
-        for mut bundle in self.number(fragments, &revivals(members)) {
+        for mut bundle in self.number(fragments, &bundle_starts(members)) {
             let count = bundle.len();
             bundle.sort_by_key(|fragment| fragment.number);
             bundle.dedup_by_key(|fragment| fragment.number);
             self.fragments_repeated += (count - bundle.len()) as u64;
             self.bundles += 1;
-            self.walk(&bundle, Judge::new(members, &bundle, known, end));
+            self.walk(&bundle, LossAttributor::new(members, &bundle, known, end));
         }
     }
 
     /// Unwraps the sequence numbers, and parts the fragments where a new bundle began.
-    fn number(&self, fragments: Vec<Fragment>, revivals: &[Time]) -> Vec<Vec<Fragment>> {
+    fn number(&self, fragments: Vec<Fragment>, bundle_starts: &[Time]) -> Vec<Vec<Fragment>> {
         let half = 1 << (self.sequence_bits - 1);
         let mut bundles: Vec<Vec<Fragment>> = Vec::new();
-        let (mut highest, mut lives_before) = (0, 0);
+        let (mut highest, mut starts_before) = (0, 0);
         for fragment in fragments {
             let step = i64::from(self.sequence(fragment.number - highest + half)) - half;
-            let lives = revivals.partition_point(|&revival| revival <= fragment.time);
-            let restarted = lives > lives_before && fragment.number < NEAR && !(1..=NEAR).contains(&step);
-            lives_before = lives;
+            let starts = bundle_starts.partition_point(|&start| start <= fragment.time);
+            let restarted = starts > starts_before
+                && fragment.number < MAX_OPENING_LOSSES
+                && !(1..=MAX_OPENING_LOSSES).contains(&step);
+            starts_before = starts;
             match bundles.last_mut().filter(|_| !restarted) {
                 Some(bundle) => {
                     bundle.push(Fragment { number: highest + step, ..fragment });
@@ -151,15 +158,15 @@ impl Reassembly {
         number as u32 & ((1 << self.sequence_bits) - 1)
     }
 
-    fn walk(&mut self, bundle: &[Fragment], mut judge: Judge<'_>) {
-        // The fragments since `start` are of one packet, which `broken` dooms if it is set.
+    fn walk(&mut self, bundle: &[Fragment], mut attributor: LossAttributor<'_>) {
+        // The fragments since `start` are of one packet, which is incomplete if `broken` is set.
         let (mut start, mut broken) = (0, Some(UNFINISHED));
         // Packets are delivered in order, so none leaves before this.
         let mut released = Time::default();
         for (index, fragment) in bundle.iter().enumerate() {
             let missing = bundle[index.saturating_sub(1)].number + 1..fragment.number;
-            let gap = self.judge_gap(missing, fragment.time, &mut judge, &mut released);
-            // What broke the packet in hand is the gap's first loss, and what broke a new one is its last.
+            let gap = self.attribute_gap(missing, fragment.time, &mut attributor, &mut released);
+            // The gap's first loss is charged to the packet before it, and its last loss to the packet after it.
             if start < index {
                 broken = broken.or(gap.map(|(first, _)| first));
             } else {
@@ -179,23 +186,23 @@ impl Reassembly {
     }
 
     /// Returns what the first and the last missing fragment mean for their packets.
-    fn judge_gap(
+    fn attribute_gap(
         &mut self,
         missing: std::ops::Range<i64>,
         time: Time,
-        judge: &mut Judge<'_>,
+        attributor: &mut LossAttributor<'_>,
         released: &mut Time,
     ) -> Option<(Fate, Fate)> {
-        if missing.end - missing.start > MAX_JUDGED_GAP {
+        if missing.end - missing.start > MAX_ATTRIBUTED_GAP {
             self.fragments_lost += (missing.end - missing.start) as u64;
             self.fragments_lost_on_unknown_link += (missing.end - missing.start) as u64;
             return Some(((Outcome::Discarded, None), (Outcome::Discarded, None)));
         }
         let fates = missing.map(|number| {
             let sequence = self.sequence(number);
-            let Some(verdict) = judge.judge(number, sequence, time) else { return UNFINISHED };
-            let (link, evidence) = verdict.culprit.unzip();
-            *released = verdict.detected.max(*released);
+            let Some(attribution) = attributor.attribute(number, sequence, time) else { return UNFINISHED };
+            let (link, evidence) = attribution.culprit.unzip();
+            *released = attribution.detected.max(*released);
             self.fragments_lost += 1;
             *link.map_or(&mut self.fragments_lost_on_unknown_link, |link| &mut self.links[link].fragments_lost) += 1;
             if self.losses.len() < MAX_LOSSES_LISTED {
@@ -241,14 +248,14 @@ impl Reassembly {
 }
 
 /// The times at which a link came up while no other was.
-fn revivals(members: &[Member<'_>]) -> Vec<Time> {
+fn bundle_starts(members: &[Member<'_>]) -> Vec<Time> {
     let mut periods: Vec<_> = members.iter().flat_map(|member| member.periods).collect();
     periods.sort_by_key(|period| period.up);
     let mut up_until = None;
-    let mut revivals = Vec::new();
+    let mut bundle_starts = Vec::new();
     for period in periods {
-        revivals.extend((up_until < Some(period.up)).then_some(period.up));
+        bundle_starts.extend((up_until < Some(period.up)).then_some(period.up));
         up_until = up_until.max(Some(period.down));
     }
-    revivals
+    bundle_starts
 }

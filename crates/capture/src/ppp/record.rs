@@ -3,7 +3,7 @@
 //! There is no header. Each record starts with its type, and integers are big-endian. The data is the raw serial
 //! stream, modem chat included, cut without regard to frames.
 
-use super::frame::{Frame, Way};
+use super::frame::{Direction, Frame};
 use super::hdlc::Deframer;
 use crate::Time;
 use crate::packet::be16;
@@ -22,7 +22,7 @@ pub enum Event<'a> {
     /// Bytes on the line, whatever they were.
     Bytes {
         time: Time,
-        way: Way,
+        direction: Direction,
         count: usize,
     },
     Frame(Frame<'a>),
@@ -64,14 +64,14 @@ impl RecordParser {
     fn record(&mut self, bytes: &[u8], emit: &mut dyn FnMut(Event<'_>)) -> Option<usize> {
         let (&kind, body) = bytes.split_first()?;
         let word = || body.first_chunk().copied().map(u32::from_be_bytes);
-        let way = if matches!(kind, SENT | END_OF_SENT) { Way::Sent } else { Way::Received };
-        let (time, deframer) = (self.clock, &mut self.deframers[way as usize]);
+        let direction = if matches!(kind, SENT | END_OF_SENT) { Direction::Sent } else { Direction::Received };
+        let (time, deframer) = (self.clock, &mut self.deframers[direction as usize]);
         let (clock, length) = match kind {
             SENT | RECEIVED => {
                 let count = usize::from(be16(body)?);
                 let data = body.get(2..2 + count)?;
-                emit(Event::Bytes { time, way, count });
-                deframer.feed(data, time, way, |frame| emit(Event::Frame(frame)));
+                emit(Event::Bytes { time, direction, count });
+                deframer.feed(data, time, direction, |frame| emit(Event::Frame(frame)));
                 return Some(3 + count);
             }
             END_OF_SENT | END_OF_RECEIVED => {

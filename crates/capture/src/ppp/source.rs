@@ -1,6 +1,6 @@
 //! Reading the frames of a record file or of a capture.
 
-use super::frame::{Frame, Status, Way};
+use super::frame::{Direction, Frame, Status};
 use super::record::{Event, RecordParser};
 use crate::input::{Kind, Stream, describe_failure, read_some};
 use crate::packet::{Carried, unwrap_link};
@@ -49,9 +49,10 @@ fn read_capture(stream: Stream, mut visit: impl FnMut(Event<'_>) -> Result<()>) 
         any_packet = true;
         let Carried::Ppp { frame: data, outbound } = unwrap_link(&packet) else { return Ok(()) };
         any_frame = true;
-        let way = outbound.map_or(Way::Unknown, |outbound| if outbound { Way::Sent } else { Way::Received });
+        let direction = outbound
+            .map_or(Direction::Unknown, |outbound| if outbound { Direction::Sent } else { Direction::Received });
         let length = data.len() + (packet.length as usize - packet.data.len());
-        visit(Event::Frame(Frame { time: packet.time, way, status: Status::Good, data, length }))
+        visit(Event::Frame(Frame { time: packet.time, direction, status: Status::Good, data, length }))
     })?;
     if any_packet && !any_frame {
         return Err(Error::Unusable {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::frame::{Frame, Way, code};
+use super::frame::{Direction, Frame, code};
 use crate::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -31,7 +31,7 @@ pub enum Phase {
     #[default]
     Unknown,
     /// Holds the direction of the first Configure-Ack.
-    Negotiating(Option<Way>),
+    Negotiating(Option<Direction>),
     Up {
         since: Time,
         latest: Time,
@@ -48,8 +48,14 @@ impl Phase {
             (Some(code::TERMINATE_REQUEST | code::TERMINATE_ACK), _) => {
                 return self.end(Some(frame.time), Ending::Terminated);
             }
-            (Some(code::CONFIGURE_ACK), Self::Negotiating(Some(way))) if way == frame.way.reversed() => up,
-            (Some(code::CONFIGURE_ACK), Self::Negotiating(_) | Self::Unknown) => Self::Negotiating(Some(frame.way)),
+            (Some(code::CONFIGURE_ACK), Self::Negotiating(Some(direction)))
+                if direction == frame.direction.reversed() =>
+            {
+                up
+            }
+            (Some(code::CONFIGURE_ACK), Self::Negotiating(_) | Self::Unknown) => {
+                Self::Negotiating(Some(frame.direction))
+            }
             (Some(code::CONFIGURE_REQUEST..=code::CONFIGURE_REJECT), Self::Negotiating(_)) => *self,
             (Some(code::CONFIGURE_REQUEST | code::CONFIGURE_NAK), _) => {
                 let ended = self.end(None, Ending::Restarted);

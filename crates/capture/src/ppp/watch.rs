@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::frame::Way;
+use super::frame::Direction;
 use super::health::{Health, History, WINDOW_SECONDS};
 use super::record::{RecordParser, SET_CLOCK};
 use super::uptime::Phase;
@@ -112,7 +112,7 @@ impl Link {
             Some(_) => history.trouble(now).map_or((Health::Healthy, None), |(health, reason)| (health, Some(reason))),
         };
         let round_trips: Vec<_> = history.round_trips(now).collect();
-        let bytes = |way: Way| history.window(now).map(|second| second.bytes[way as usize]).collect();
+        let bytes = |direction: Direction| history.window(now).map(|second| second.bytes[direction as usize]).collect();
         LinkState {
             file: self.path.clone(),
             health,
@@ -121,8 +121,8 @@ impl Link {
                 Phase::Up { since, .. } if health != Health::Failed => Some(now.since(since).max(0.0)),
                 _ => None,
             },
-            sent_bytes: bytes(Way::Sent),
-            received_bytes: bytes(Way::Received),
+            sent_bytes: bytes(Direction::Sent),
+            received_bytes: bytes(Direction::Received),
             echo_round_trip_seconds: round_trips[round_trips.len().saturating_sub(ECHOES_SHOWN)..].to_vec(),
         }
     }

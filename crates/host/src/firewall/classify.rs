@@ -33,7 +33,7 @@ impl Table<'_> {
         self.chain("divert", divert.collect());
     }
 
-    /// Sends a packet the way that its flow's mark names, if that is the way that a caller came in by.
+    /// Sends a reply out by the uplink on which its connection came in, which the connection mark records.
     pub(super) fn back_to_caller(&self) -> String {
         let links = self.site.links.iter().map(|(slot, _)| format!("{:#x} : goto by_link{slot}", mark::link(*slot)));
         let other_uplinks = format!("{:#x} : goto main_table", mark::DIRECT);
@@ -53,7 +53,7 @@ impl Table<'_> {
         let bonded = braces([mark::BONDED_STREAM, mark::BONDED_DATAGRAMS].map(hex));
         let (back, link_bit) = (self.back_to_caller(), mark::ANY_LINK);
         let mut rules = rules!["ct mark & {MASK:#x} {bonded} goto {bond}", "ct direction reply {back}"];
-        // Connections older than this table are not diverted. The one to fear for is the administrator's SSH.
+        // Connections older than this table are not diverted. Diverting would cut the administrator's SSH.
         let (own_v4, own_v6) = (tun::ADDRESS_V4, tun::ADDRESS_V6);
         rules.extend(match origin {
             Origin::Lan => {
@@ -80,7 +80,7 @@ impl Table<'_> {
             rules.extend(matching(self.site, traffic, origin, &format!("goto {way_out}")));
         }
         rules.extend(addressed_to("modems", "goto main_table"));
-        // What is left of an outage, or of a bypass that is no more, goes on only where the owner allows direct traffic.
+        // Flows that began unbonded, in an outage or under a removed bypass, go on only if direct traffic is allowed.
         let leftover = if intercept.fail_closed { "refuse" } else { &direct };
         let has_ipv6 = intercept.ipv6 && self.site.families.contains(&Family::V6);
         rules.extend(match intercept.mode {

@@ -20,7 +20,7 @@ fn conditions(site: &Site, traffic: &Traffic, origin: Origin, family: Family) ->
     let ip = header(family);
     let asked =
         if traffic.protocols.is_empty() && !traffic.ports.is_empty() { &WITH_PORTS[..] } else { &traffic.protocols };
-    // Where another protocol has other bytes, they must not pass for a port.
+    // `th dport` reads any protocol's header, so a rule with ports must be limited to TCP and UDP.
     let protocols = asked.iter().filter(|protocol| traffic.ports.is_empty() || WITH_PORTS.contains(protocol));
     let from_lan = |values: Vec<String>| if origin == Origin::Lan { values } else { Vec::new() };
     let interfaces = site.matching(&traffic.interfaces).into_iter().map(quoted).collect();

@@ -48,7 +48,7 @@ const KINDS: [(Kind, RouteType); 5] = [
 impl Route {
     pub const MAIN: u32 = libc::RT_TABLE_MAIN as u32;
     /// The kernel lowers a greater MTU to this.
-    pub(crate) const MOST_MTU: u32 = 65520;
+    pub(crate) const MAX_MTU: u32 = 65520;
 
     pub fn new(table: u32, kind: Kind, destination: IpNet) -> Self {
         // IPv6 rewrites a metric of zero, and the route would then never look installed.

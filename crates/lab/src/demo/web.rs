@@ -16,14 +16,14 @@ use crate::traffic::exchange::Request;
 const ROUND_S: u64 = 40;
 const SILENT_S: std::ops::Range<u64> = 20..32;
 /// Bytes up, bytes down and the seconds between transfers: a large download, a backup, and some browsing.
-const HABITS: [(u64, u64, u64); 3] = [(0, 250_000_000, 6), (12_000_000, 0, 9), (0, 2_000_000, 2)];
+const TRANSFERS: [(u64, u64, u64); 3] = [(0, 250_000_000, 6), (12_000_000, 0, 9), (0, 2_000_000, 2)];
 
 pub(super) fn run(demo: &Demo, links: &[Link]) -> Result<()> {
     let bond = demo.connect(0, links, |name| if name == "lte" { "quota = \"20 GB\"" } else { "" })?;
     let status = bond.router.status();
     let address = status["web"].as_str().context("the router serves no status page")?;
     println!("The router's status page is at http://{address}/ until you press Ctrl-C.\n");
-    for (upload, download, pause) in HABITS {
+    for (upload, download, pause) in TRANSFERS {
         let (dialer, origin) = (Dialer { proxies: vec![bond.proxy], ..Dialer::default() }, demo.origin);
         demo.runtime.spawn(async move {
             while let Ok(mut stream) = dialer.connect(0, origin).await {

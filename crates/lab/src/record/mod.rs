@@ -25,7 +25,8 @@ use crate::files::{ensure_writable, write_file};
 use crate::text::figure;
 use crate::{interrupt, stats, sys};
 
-const MOST_CARS: u16 = 100;
+/// The longest train. A car is one of its packets.
+const MAX_CARS: u16 = 100;
 
 pub struct Options {
     /// A hub's config answers recordings; a router's makes one.
@@ -69,7 +70,7 @@ fn record(router: &RouterConfig, port_beside: impl Fn(u16) -> u16, options: &Opt
             .bind_device(Some(interface.as_bytes()))
             .with_context(|| format!("cannot use {interface}"))?;
     }
-    // Keeps the trains out of a running bond. Without the privilege for this, there is rarely one to keep out of.
+    // Keeps the trains out of a running bond. It fails without root, and then a bond is unlikely to be running.
     let _ = SockRef::from(&socket).set_mark(host::mark::DIRECT);
     let Probe { rate, duration, .. } = options.probe;
     println!(

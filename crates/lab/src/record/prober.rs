@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use channel::UDP_HEADERS;
 
 use super::packet::{CAR_BYTES, Key, Kind, Packet};
-use super::{MOST_CARS, receive};
+use super::{MAX_CARS, receive};
 
-const MOST_TRAINS: f64 = 5e6;
+const MAX_TRAINS: f64 = 5e6;
 /// Trains are as long as the rate allows at this spacing.
 const USUAL_PERIOD: f64 = 0.2;
 
@@ -30,11 +30,11 @@ pub fn measure(
     go_on: impl Fn() -> bool,
 ) -> Result<(Duration, Vec<f64>)> {
     let car_bits = (CAR_BYTES + if target.is_ipv4() { UDP_HEADERS } else { UDP_HEADERS + 20 }) as f64 * 8.0;
-    let count = ((probe.rate * USUAL_PERIOD / car_bits) as u16).clamp(5, MOST_CARS);
+    let count = ((probe.rate * USUAL_PERIOD / car_bits) as u16).clamp(5, MAX_CARS);
     let period = Duration::from_secs_f64(f64::from(count) * car_bits / probe.rate);
     ensure!(
-        probe.duration.div_duration_f64(period) <= MOST_TRAINS,
-        "that would be over {MOST_TRAINS} trains; record for less time"
+        probe.duration.div_duration_f64(period) <= MAX_TRAINS,
+        "that would be over {MAX_TRAINS} trains; record for less time"
     );
     let (mut cookie, round_trip) = greet(socket, target, key, &go_on)?;
     let (start, mut trains) = (Instant::now(), Vec::<Train>::new());

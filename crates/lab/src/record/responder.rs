@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use ring::hmac;
 
 use super::packet::{CAR_BYTES, Key, Kind, Packet};
-use super::{MOST_CARS, receive};
+use super::{MAX_CARS, receive};
 
 /// A cookie is good for one or two of these.
 const COOKIE_PERIOD: u64 = 60;
@@ -53,7 +53,7 @@ impl Responder {
         match packet.kind {
             Kind::CarUp => Some((Packet { kind: Kind::Stamp, value: stamp.as_nanos() as u64, ..packet }, 1)),
             Kind::Ask if cookies.contains(&packet.value) && packet.count > 0 => {
-                let cars = packet.count.min(MOST_CARS);
+                let cars = packet.count.min(MAX_CARS);
                 let cost = Duration::from_secs_f64(f64::from(cars) * CAR_BYTES as f64 * 8.0 / self.rate);
                 (self.paid_at <= now + Duration::from_secs(1)).then(|| {
                     self.paid_at = self.paid_at.max(now) + cost;

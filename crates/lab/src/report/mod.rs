@@ -168,13 +168,13 @@ fn in_words(measure: &str) -> String {
 
 /// Each link's rate over time in the busier direction, with its capacity behind it.
 fn throughput(run: &Run, links: &BTreeSet<&str>) -> Result<Option<String>> {
-    let lines = |way: &str| {
+    let lines = |direction: &str| {
         // A link that this run leaves out keeps its place, so that each has one colour in every plot.
         let timeline = |name: String| run.timelines.get(&name).cloned().unwrap_or_default();
         Vec::from_iter(links.iter().map(|link| Line {
             label: link.to_string(),
-            points: timeline(format!("link.{link}.{way}_mbps")),
-            limit: timeline(format!("link.{link}.{way}_capacity_mbps")),
+            points: timeline(format!("link.{link}.{direction}_mbps")),
+            limit: timeline(format!("link.{link}.{direction}_capacity_mbps")),
         }))
     };
     let total = |lines: &[Line]| lines.iter().flat_map(|line| &line.points).map(|point| point.1).sum::<f64>();

@@ -13,7 +13,7 @@ use super::quantity::{Rate, Share, Time};
 use crate::stats::exponential;
 
 /// Bounds the memory that the events take, since all are drawn before the run.
-const MOST_FAILURES: f64 = 1e6;
+const MAX_FAILURES: f64 = 1e6;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,7 +72,7 @@ impl Failures {
     pub fn draw(&self, links: &[Link], duration: Duration, seed: u64) -> Result<Vec<Event>> {
         ensure!(self.mean_up.0 >= Duration::from_millis(100), "failures: mean_up must be at least 100 ms");
         let expected = links.len() as f64 * duration.div_duration_f64(self.mean_up.0 + self.mean_down.0);
-        ensure!(expected <= MOST_FAILURES, "failures: there would be over {MOST_FAILURES}; raise mean_up");
+        ensure!(expected <= MAX_FAILURES, "failures: there would be over {MAX_FAILURES}; raise mean_up");
         let mut events = Vec::new();
         for link in links {
             let mut random = ChaCha8Rng::seed_from_u64(seed);

@@ -126,7 +126,7 @@ impl LinkSpec {
             (None, None) => ensure!(kind.is_some(), "it needs a type, or one of rate, {key} and {key}_trace"),
         }
         if let (Some(spread), None) = (self.vary, rate_trace) {
-            let trace = wander(config.rate.mean(), spread.0, 2 * index as u64 + u64::from(is_down));
+            let trace = varying_rate(config.rate.mean(), spread.0, 2 * index as u64 + u64::from(is_down));
             config.rate = channel::Rate::Trace(Arc::new(trace.context("a rate of zero cannot vary")?));
         }
         match (&self.delay_trace, self.rtt) {
@@ -153,8 +153,8 @@ impl LinkSpec {
     }
 }
 
-/// Two minutes of a log-normal rate with this mean, which changes each 250 ms and forgets itself in about 5 s.
-fn wander(mean: f64, spread: f64, seed: u64) -> Option<channel::RateTrace> {
+/// Two minutes of a log-normal rate with this mean, which changes each 250 ms with a correlation time of about 5 s.
+fn varying_rate(mean: f64, spread: f64, seed: u64) -> Option<channel::RateTrace> {
     const MEMORY: f64 = 0.95;
     let random = &mut ChaCha8Rng::seed_from_u64(seed);
     let mut level = normal(random);

@@ -141,7 +141,7 @@ impl Scenario {
         }
         let duration = selection.duration.or(plan.duration.map(|duration| duration.0)).unwrap_or(written);
         ensure!(!duration.is_zero() && !written.is_zero(), "duration must be above zero");
-        // A run that is cut short or drawn out keeps its shape.
+        // When the duration is overridden, the times of events and workloads are scaled with it.
         let scale = |time: Time| Time(time.0.mul_f64(duration.div_duration_f64(written)));
         let warmup = plan.warmup.map_or(duration / 4, |warmup| scale(warmup).0);
         ensure!(warmup < duration, "warmup must be shorter than duration");

@@ -77,7 +77,7 @@ impl Meter {
     }
 }
 
-/// One timed transfer. If the run ends first, it still counts once it has outlasted the mean, so no stall can hide.
+/// One timed transfer. If the run ends first, it is recorded only if already slower than the mean, so that stalls show.
 pub struct Transfer {
     meter: Meter,
     /// When its present burst began, and how long those before it took.

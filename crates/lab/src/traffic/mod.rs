@@ -103,7 +103,7 @@ pub struct Environment<'a> {
 pub struct Traffic {
     pub meters: origin::Meters,
     jobs: Vec<tokio::task::JoinHandle<()>>,
-    /// The origin's comes last, so that no application sees it go.
+    /// The origin's is dropped last, so that no application records its shutdown as a failure.
     _workers: Vec<Worker>,
     _helpers: Vec<Program>,
 }

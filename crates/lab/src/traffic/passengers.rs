@@ -18,7 +18,7 @@ use crate::files::read_text;
 use crate::scenario::workload::Passengers;
 use crate::stats::{exponential, normal};
 
-const MOST_FLOWS: f64 = 5e6;
+const MAX_FLOWS: f64 = 5e6;
 const REQUEST: u64 = 300;
 
 pub fn prepare(passengers: &Passengers, client: Client, environment: &Environment, span: Duration) -> Result<Job> {
@@ -70,8 +70,8 @@ async fn run_flow(client: Client, flow: Flow, turn: u32) {
 /// Poisson arrivals. An on/off flow has two to five bursts, on average two seconds apart.
 fn draw(passengers: &Passengers, per_second: f64, span: Duration, folder: &Path, seed: u64) -> Result<Vec<Flow>> {
     ensure!(
-        per_second >= 0.001 && per_second * span.as_secs_f64() <= MOST_FLOWS,
-        "per_second must be at least 0.001, and give at most {MOST_FLOWS} flows"
+        per_second >= 0.001 && per_second * span.as_secs_f64() <= MAX_FLOWS,
+        "per_second must be at least 0.001, and give at most {MAX_FLOWS} flows"
     );
     let histogram = passengers.histogram.as_ref().map(|file| {
         let path = folder.join(file);

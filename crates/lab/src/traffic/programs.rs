@@ -64,8 +64,8 @@ pub fn irc(irc: &Irc, client: Client, environment: &mut Environment) -> Result<J
     let (client, every) = (Client { target, ..client }, irc.every.0);
     Ok(Box::pin(async move {
         // A new name each time, since the server may not yet know that the old connection broke.
-        for life in 0.. {
-            if let Err(error) = chat(&client, &format!("air{life}"), every).await {
+        for attempt in 0.. {
+            if let Err(error) = chat(&client, &format!("air{attempt}"), every).await {
                 client.meter.fail(&error);
             }
             sleep(RETRY).await;

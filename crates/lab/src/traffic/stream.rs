@@ -21,7 +21,7 @@ use crate::sys::bind_udp;
 /// A datagram's number and the time that it was sent.
 const STAMP: usize = 12;
 /// Bounds the memory that the delays take.
-const MOST_DATAGRAMS: f64 = 50e6;
+const MAX_DATAGRAMS: f64 = 50e6;
 
 pub fn prepare(stream: &Stream, client: Client, environment: &Environment) -> Result<Job> {
     let size = stream.size() as usize;
@@ -32,7 +32,7 @@ pub fn prepare(stream: &Stream, client: Client, environment: &Environment) -> Re
         _ => bail!("it needs either rate or every, above zero"),
     };
     let end = environment.case.duration;
-    ensure!(end.div_duration_f64(spacing) <= MOST_DATAGRAMS, "it would send more than {MOST_DATAGRAMS} datagrams");
+    ensure!(end.div_duration_f64(spacing) <= MAX_DATAGRAMS, "it would send more than {MAX_DATAGRAMS} datagrams");
     let target = SocketAddrV4::new(ORIGIN, stream.port.map_or(7000 + client.index, u16::from));
     let far = environment
         .network

@@ -22,7 +22,7 @@ struct Call {
     noticed_at: Option<Duration>,
 }
 
-struct Way<P> {
+struct Sender<P> {
     queue: VecDeque<(P, usize)>,
     free_at: Duration,
     /// Packets on their way, in order: each one's number, and how many of its fragments are missing.
@@ -35,28 +35,28 @@ pub(super) struct Bundle<P> {
     calls: Vec<Call>,
     /// The call that made the bundle. Once it has failed it stays out for as long as the bundle stands.
     master: Option<usize>,
-    ways: [Way<P>; 2],
+    senders: [Sender<P>; 2],
 }
 
 impl<P> Bundle<P> {
     pub fn new(link: &Link, calls: usize, seed: u64) -> Bundle<P> {
         let configs = [&link.up, &link.down];
         let call = |number: u64| Call {
-            channels: [0, 1].map(|way| {
-                Channel::new(Config { mtu: usize::MAX, ..configs[way].clone() }, seed ^ (2 * number + way as u64) << 32)
+            channels: [0, 1].map(|at| {
+                Channel::new(Config { mtu: usize::MAX, ..configs[at].clone() }, seed ^ (2 * number + at as u64) << 32)
             }),
             working: true,
             in_bundle: true,
             noticed_at: None,
         };
-        let ways = configs.map(|config| Way {
+        let senders = configs.map(|config| Sender {
             queue: VecDeque::new(),
             free_at: Duration::ZERO,
             sent: VecDeque::new(),
             numbered: 0,
             bytes_per_second: config.rate.mean() / 8.0,
         });
-        Bundle { calls: (0..calls as u64).map(call).collect(), master: Some(0), ways }
+        Bundle { calls: (0..calls as u64).map(call).collect(), master: Some(0), senders }
     }
 
     /// A new call cannot start before the old one is known to be dead.
@@ -86,7 +86,7 @@ impl<P> Bundle<P> {
     }
 
     pub fn send(&mut self, direction: Direction, packet: P, size: usize) {
-        let queue = &mut self.ways[direction as usize].queue;
+        let queue = &mut self.senders[direction as usize].queue;
         if queue.len() < QUEUE_PACKETS {
             queue.push_back((packet, size));
         }
@@ -96,20 +96,20 @@ impl<P> Bundle<P> {
     pub fn transmit(&mut self, now: Duration) -> Duration {
         self.review_calls(now);
         let members = self.calls.iter().filter(|call| call.in_bundle).count();
-        for (at, way) in self.ways.iter_mut().enumerate() {
+        for (at, sender) in self.senders.iter_mut().enumerate() {
             if members == 0 {
-                way.queue.clear();
-            } else if let Some((packet, size)) = way.queue.pop_front_if(|_| way.free_at <= now) {
+                sender.queue.clear();
+            } else if let Some((packet, size)) = sender.queue.pop_front_if(|_| sender.free_at <= now) {
                 let fragment = size.div_ceil(members) + FRAGMENT_HEADER;
                 for call in self.calls.iter_mut().filter(|call| call.in_bundle) {
-                    call.channels[at].send(now, way.numbered, fragment);
+                    call.channels[at].send(now, sender.numbered, fragment);
                 }
-                way.sent.push_back((way.numbered, members, packet));
-                way.numbered += 1;
-                way.free_at = now + Duration::from_secs_f64(fragment as f64 / way.bytes_per_second);
+                sender.sent.push_back((sender.numbered, members, packet));
+                sender.numbered += 1;
+                sender.free_at = now + Duration::from_secs_f64(fragment as f64 / sender.bytes_per_second);
             }
         }
-        let sending = self.ways.iter().filter(|way| !way.queue.is_empty()).map(|way| way.free_at);
+        let sending = self.senders.iter().filter(|sender| !sender.queue.is_empty()).map(|sender| sender.free_at);
         let arriving = self.calls.iter().flat_map(|call| &call.channels).filter_map(Channel::next_deadline);
         let noticing = self.calls.iter().filter_map(|call| call.noticed_at);
         sending.chain(arriving).chain(noticing).min().unwrap_or(Duration::MAX)
@@ -117,7 +117,7 @@ impl<P> Bundle<P> {
 
     /// The next whole packet. Those before it that lack a fragment are discarded.
     pub fn receive(&mut self, now: Duration, direction: Direction) -> Option<P> {
-        let sent = &mut self.ways[direction as usize].sent;
+        let sent = &mut self.senders[direction as usize].sent;
         for call in &mut self.calls {
             while let Some(number) = call.channels[direction as usize].receive(now) {
                 let Ok(at) = sent.binary_search_by_key(&number, |packet| packet.0) else { continue };

@@ -48,7 +48,7 @@ pub trait System {
 
 /// An Iridium call.
 pub fn call(jitter: Duration, loss: f64) -> Link {
-    Kind::Iridium.link().map(|way| Config { jitter, loss, ..way })
+    Kind::Iridium.link().map(|config| Config { jitter, loss, ..config })
 }
 
 /// Chat and instrument data throughout, and images back to back for two hours. A broken chat connects again.

@@ -18,7 +18,7 @@ use crate::{Direction, Record, Traffic};
 const UP: usize = Direction::Up as usize;
 const DOWN: usize = Direction::Down as usize;
 /// Each direction, with its opposite.
-const WAYS: [(Direction, Direction); 2] = [(Direction::Up, Direction::Down), (Direction::Down, Direction::Up)];
+const DIRECTIONS: [(Direction, Direction); 2] = [(Direction::Up, Direction::Down), (Direction::Down, Direction::Up)];
 
 enum Packet {
     Segment { bytes: Range<u64>, sent: Duration },
@@ -77,7 +77,7 @@ impl Flow {
 impl Multilink {
     fn deliver(&mut self) {
         let now = self.now;
-        for (direction, back) in WAYS {
+        for (direction, back) in DIRECTIONS {
             while let Some((job, packet)) = self.bundle.receive(now, direction) {
                 let flow = &mut self.flows[job];
                 match packet {
@@ -111,7 +111,7 @@ impl Multilink {
                 }
                 flow.record.sent += 1;
             }
-            for (sender, (direction, _)) in flow.senders.iter_mut().zip(WAYS) {
+            for (sender, (direction, _)) in flow.senders.iter_mut().zip(DIRECTIONS) {
                 if !sender.handle_timeout(now) {
                     flow.record.reset = Some(ResetCode::RESET);
                 }

@@ -14,7 +14,7 @@ const FIRST_TIMEOUT: f64 = 3.0;
 const LONGEST_TIMEOUT: f64 = 120.0;
 const LEAST_MARGIN: f64 = 0.2;
 /// What Linux's 15 retries come to.
-const GIVE_UP: Duration = Duration::from_secs(924);
+const RETRANSMISSION_LIMIT: Duration = Duration::from_secs(924);
 
 pub(super) struct Sender {
     pub written: u64,
@@ -122,7 +122,7 @@ impl Sender {
         self.halve();
         (self.window, self.next, self.timeout) = (SEGMENT, self.acked, (2.0 * self.timeout).min(LONGEST_TIMEOUT));
         self.deadline = Some(now + Duration::from_secs_f64(self.timeout));
-        now - self.waiting_since < GIVE_UP
+        now - self.waiting_since < RETRANSMISSION_LIMIT
     }
 }
 

@@ -131,7 +131,7 @@ impl LiveConnection {
         let sender = &mut subflow.senders[side];
         if options.has_dss() {
             (sender.sent_dss, self.dss_seen) = (true, true);
-            // Only its first segments lacked options after all.
+            // A DSS option shows that this end did not fall back, although its first segments had no options.
             self.fallback.take_if(|&mut shown| shown == (Fallback::OptionsStopped, side));
         }
         if options.mapping.is_some_and(|mapping| mapping.length == 0) {
@@ -212,7 +212,7 @@ impl LiveConnection {
         add(mapping.subflow_sequence, data_length, position);
         mapping.data_fin.then(|| {
             Span::extend(&mut sender.traffic.data_fin_times, segment.time);
-            stream.name(position + i64::from(mapping.length));
+            stream.note_position(position + i64::from(mapping.length));
             position + i64::from(data_length)
         })
     }
