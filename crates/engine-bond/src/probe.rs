@@ -1,17 +1,16 @@
 //! Asks whether a hub answers, without starting a data path.
 
-use std::io;
-use std::net::UdpSocket;
+use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
 use model::engine::HubTarget;
-use model::{Limits, LinkSettings, Options, SecretKey, Tier, Time};
-use proxy::socket::receive_by;
+use model::{Carrier, Limits, LinkSettings, Options, SecretKey, Tier, Time};
+use socket2::Socket;
 
 /// Shakes hands over a connected, blocking socket as far as the hub's reply. The keys that result are never used, so
 /// the hub leaves this router's session alone.
 pub fn hub_answers(
-    socket: &UdpSocket,
+    mut socket: &Socket,
     key: &SecretKey,
     hub: &HubTarget,
     link: LinkSettings,
@@ -29,16 +28,25 @@ pub fn hub_answers(
         seed: rand::random(),
     };
     let mut router = bond::Router::new(clock(), config);
+    // Over TCP, each packet follows its length.
+    let is_stream = link.carrier == Carrier::Tcp;
     let settings = LinkSettings { tier: Tier::Always, idle_budget: None, ..link };
     let link = router.add_link(clock(), settings).map_err(io::Error::other)?;
     let mut buffer = vec![0; bond::MAX_PACKET];
     while started.elapsed() < timeout {
         router.handle_timeout(clock());
         while let Some(transmit) = router.poll_transmit(clock(), &mut buffer) {
-            buffer[..transmit.len].chunks(transmit.segment).try_for_each(|packet| socket.send(packet).map(drop))?;
+            for packet in buffer[..transmit.len].chunks(transmit.segment) {
+                let prefix = (packet.len() as u16).to_be_bytes();
+                socket.write_all(&[if is_stream { &prefix[..] } else { &[] }, packet].concat())?;
+            }
         }
         let wake = router.poll_timeout().map_or(Duration::MAX, Time::since_origin).min(timeout);
-        if let Some(length) = receive_by(socket, &mut buffer, started + wake)?
+        // Nothing is resent over TCP, so there is no need to wake.
+        let wait = if is_stream { timeout } else { wake }.saturating_sub(started.elapsed());
+        socket.set_read_timeout(Some(wait.max(Duration::from_millis(1))))?;
+        let received = if is_stream { read_framed(socket, &mut buffer) } else { socket.read(&mut buffer) };
+        if let Some(length) = proxy::socket::unless_blocked(received)?
             && router.handle_packet(clock(), link, &mut buffer[..length]).is_ok()
             && router.stats(clock()).cipher.is_some()
         {
@@ -46,4 +54,11 @@ pub fn hub_answers(
         }
     }
     Ok(false)
+}
+
+fn read_framed(mut socket: &Socket, buffer: &mut [u8]) -> io::Result<usize> {
+    let mut prefix = [0; 2];
+    socket.read_exact(&mut prefix)?;
+    let packet = buffer.get_mut(..u16::from_be_bytes(prefix).into()).ok_or(io::ErrorKind::InvalidData)?;
+    socket.read_exact(packet).map(|()| packet.len())
 }

@@ -2,6 +2,7 @@
 #![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod apps;
+pub mod fleet;
 pub mod flight;
 pub mod link_sets;
 mod record;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use model::config::{HubEntry, RouterConfig};
 use model::engine::LinkSnapshot;
-use model::{Carrier, CarrierChoice, EngineKind, Time};
+use model::{Carrier, CarrierChoice, EngineKind, Profile, Time};
 use tracing::info;
 
 use super::addresses::{AddressBook, Trusted};
@@ -38,18 +38,19 @@ pub enum HubProbe {
 pub enum Purpose {
     /// To find a hub to move to. Only the first that answers matters.
     Failover,
+    /// To be sure that the hub in use is still silent. A spare may have answered only because the links are back.
+    Recheck,
     CheckSpares,
     /// To learn whether the silent hub runs the other engine.
     CheckEngine,
 }
 
-/// A link, and an address at which it may find a hub.
+/// A link, an address at which it may find a hub, and what to shake hands over.
 #[derive(Clone, Debug)]
 pub struct Route {
     pub link: Link,
     pub address: SocketAddr,
-    /// Whether a TCP connection that is accepted counts as the hub's answer.
-    pub trusts_tcp: bool,
+    pub carrier: Carrier,
 }
 
 #[derive(Default)]
@@ -77,6 +78,8 @@ pub struct Hubs {
     pub book: AddressBook,
     lookups: HashMap<String, Lookup>,
     survey: Periodic,
+    /// A spare that has answered, while the hub in use gets its last chance.
+    successor: Option<HubEntry>,
     engine_check: Periodic,
     /// The hub in use is silent because it runs the other engine.
     pub engine_differs: bool,
@@ -142,6 +145,7 @@ impl Hubs {
         if reachable {
             (self.silent_since, self.given_up, self.engine_differs) = (None, false, false);
             self.survey.reset();
+            self.successor = None;
         } else if self.silent_since.is_none() {
             self.silent_since = Some(now);
             self.lookups.values_mut().for_each(|lookup| lookup.task.runs = 0);
@@ -165,13 +169,12 @@ impl Hubs {
         let mut probes: Vec<_> = named.filter_map(|hub| self.poll_lookup(now, hub, config, links)).collect();
         probes.extend(self.poll_engine_check(now, config, links));
         probes.extend(self.poll_spare_check(now, config, links));
-        if self.is_silent_for(now, config.failover) && self.survey.is_due(now, config.failover) {
-            probes.push(self.survey_of_spares(
-                Purpose::Failover,
-                config,
-                links,
-                &links_to_try(links, self.survey.runs),
-            ));
+        let survey = |purpose, runs| self.survey(purpose, config.engine, config, links, &links_to_try(links, runs));
+        if self.successor.is_some() && !self.survey.running {
+            probes.push(survey(Purpose::Recheck, self.survey.runs.saturating_sub(1)));
+            self.survey.running = true;
+        } else if self.is_silent_for(now, config.failover) && self.survey.is_due(now, config.failover) {
+            probes.push(survey(Purpose::Failover, self.survey.runs));
             if !traffic_waits && spends_budgets(self.survey.runs) {
                 self.calling_until = Some(now + (config.failover / 3).max(SHORTEST_CALL));
             }
@@ -180,32 +183,42 @@ impl Hubs {
         probes
     }
 
-    /// Each link's routes to a hub. `trusts_tcp` says on which links a TCP connection may count as an answer.
-    fn routes(&self, hub: &HubEntry, links: &[&Link], trusts_tcp: impl Fn(&Link) -> bool) -> Vec<Route> {
-        let trusted = self.trusted(hub);
-        let mut routes = Vec::new();
-        for &link in links {
-            let own = link.entry.hub;
-            let addresses = own.map_or_else(|| self.addresses_on(hub, link), |own| vec![own]);
-            for address in addresses.into_iter().filter(|address| link.reaches(address.ip())) {
-                // A captive portal accepts connections at the address that it gave.
-                let is_credible = own.is_some() || trusted.contains(&address) || model::is_public(address.ip());
-                routes.push(Route { link: link.clone(), address, trusts_tcp: is_credible && trusts_tcp(link) });
+    /// A survey over these links, of the spares or of the hub in use, as its purpose needs.
+    fn survey(
+        &self,
+        purpose: Purpose,
+        engine: EngineKind,
+        config: &RouterConfig,
+        links: &Links,
+        over: &[&Link],
+    ) -> HubProbe {
+        let of_spares = matches!(purpose, Purpose::Failover | Purpose::CheckSpares);
+        let carriers = |link: &Link| match (link.entry.carrier, links.carrier(&link.name)) {
+            _ if engine == EngineKind::Mptcp => vec![Carrier::Udp],
+            (CarrierChoice::Udp, _) => vec![Carrier::Udp],
+            (CarrierChoice::Tcp, _) => vec![Carrier::Tcp],
+            // A routine check, or a link on which every byte counts, tries only what worked last.
+            (_, last) if purpose == Purpose::CheckSpares || link.entry.profile == Profile::Iridium => {
+                vec![last.unwrap_or_default()]
             }
-        }
-        routes
-    }
-
-    fn survey_of_spares(&self, purpose: Purpose, config: &RouterConfig, links: &Links, over: &[&Link]) -> HubProbe {
-        // A middlebox may accept any connection, so one counts only where UDP is known to fail, or when the hub has
-        // never answered and there are no flows to lose.
-        let trusts_tcp = |link: &Link| match link.entry.carrier {
-            CarrierChoice::Auto => self.ipv6.is_none() || links.carrier(&link.name) == Some(Carrier::Tcp),
-            fixed => fixed == CarrierChoice::Tcp,
+            _ => Carrier::ALL.to_vec(),
         };
-        let spares = config.hubs.iter().enumerate().filter(|(index, _)| *index != self.index);
-        let hubs = spares.map(|(_, hub)| (hub.clone(), self.routes(hub, over, trusts_tcp))).collect();
-        HubProbe::Survey { purpose, engine: config.engine, hubs }
+        let routes = |hub: &HubEntry| {
+            let mut routes = Vec::new();
+            for &link in over {
+                let addresses = link.entry.hub.map_or_else(|| self.addresses_on(hub, link), |own| vec![own]);
+                for address in addresses.into_iter().filter(|address| link.reaches(address.ip())) {
+                    routes.extend(carriers(link).into_iter().map(|carrier| Route {
+                        link: link.clone(),
+                        address,
+                        carrier,
+                    }));
+                }
+            }
+            routes
+        };
+        let hubs = config.hubs.iter().enumerate().filter(|(index, _)| (*index != self.index) == of_spares);
+        HubProbe::Survey { purpose, engine, hubs: hubs.map(|(_, hub)| (hub.clone(), routes(hub))).collect() }
     }
 
     /// A spare that does not answer would otherwise be found out only when it is needed.
@@ -227,7 +240,7 @@ impl Hubs {
             return None;
         }
         self.spare_check.start();
-        Some(self.survey_of_spares(Purpose::CheckSpares, config, links, &over))
+        Some(self.survey(Purpose::CheckSpares, config.engine, config, links, &over))
     }
 
     /// The list of hubs has changed.
@@ -245,9 +258,7 @@ impl Hubs {
         let mut over = links_to_try(links, 0);
         over.retain(|link| link.entry.idle_budget.is_none());
         let engine = if config.engine == EngineKind::Bond { EngineKind::Mptcp } else { EngineKind::Bond };
-        let hub = &config.hubs[self.index];
-        let hubs = vec![(hub.clone(), self.routes(hub, &over, |_| false))];
-        Some(HubProbe::Survey { purpose: Purpose::CheckEngine, engine, hubs })
+        Some(self.survey(Purpose::CheckEngine, engine, config, links, &over))
     }
 
     fn poll_lookup(&mut self, now: Time, hub: &HubEntry, config: &RouterConfig, links: &Links) -> Option<HubProbe> {
@@ -291,7 +302,19 @@ impl Hubs {
     pub fn handle_survey(&mut self, now: Time, purpose: Purpose, tried: Vec<(HubEntry, bool)>, config: &RouterConfig) {
         let answering = tried.iter().find(|(_, answered)| *answered).map(|(hub, _)| hub);
         match purpose {
-            Purpose::Failover => self.fail_over(now, answering, config),
+            Purpose::Failover | Purpose::Recheck => {
+                self.survey.end(now);
+                let successor = self.successor.take();
+                // The hub may have answered, and even gone again, while the survey ran.
+                if !self.is_silent_for(now, config.failover) {
+                    self.survey.reset();
+                } else if purpose == Purpose::Failover {
+                    self.successor = answering.cloned();
+                    self.given_up |= answering.is_none();
+                } else if let Some(successor) = successor.filter(|_| answering.is_none()) {
+                    self.move_to(now, &successor, config);
+                }
+            }
             Purpose::CheckEngine => {
                 self.engine_check.end(now);
                 self.engine_differs = answering.is_some() && self.silent_since.is_some();
@@ -311,28 +334,19 @@ impl Hubs {
     pub fn handle_unsent(&mut self, probe: &HubProbe) {
         let task = match probe {
             HubProbe::Lookup { host, .. } => &mut self.lookups.entry(host.clone()).or_default().task,
-            HubProbe::Survey { purpose: Purpose::Failover, .. } => &mut self.survey,
+            HubProbe::Survey { purpose: Purpose::Failover | Purpose::Recheck, .. } => &mut self.survey,
             HubProbe::Survey { purpose: Purpose::CheckSpares, .. } => &mut self.spare_check,
             HubProbe::Survey { purpose: Purpose::CheckEngine, .. } => &mut self.engine_check,
         };
         task.running = false;
     }
 
-    fn fail_over(&mut self, now: Time, answering: Option<&HubEntry>, config: &RouterConfig) {
-        self.survey.end(now);
-        // The hub may have answered, and even gone again, while the survey ran.
-        if !self.is_silent_for(now, config.failover) {
-            return self.survey.reset();
-        }
-        match config.hubs.iter().position(|hub| Some(hub) == answering) {
-            Some(index) => {
-                info!("moving to the hub at {}, which answers", config.hubs[index].endpoint);
-                self.passed_over = config.hubs[..index].to_vec();
-                (self.index, self.silent_since) = (index, Some(now));
-                self.check_spares_soon();
-            }
-            None => self.given_up = true,
-        }
+    fn move_to(&mut self, now: Time, successor: &HubEntry, config: &RouterConfig) {
+        let Some(index) = config.hubs.iter().position(|hub| hub == successor) else { return };
+        info!("moving to the hub at {}, which answers", successor.endpoint);
+        self.passed_over = config.hubs[..index].to_vec();
+        (self.index, self.silent_since) = (index, Some(now));
+        self.check_spares_soon();
     }
 }
 

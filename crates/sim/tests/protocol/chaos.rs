@@ -24,7 +24,7 @@ const MISHAPS: usize = 120;
 /// The longest that nothing may move while a link works, even a slow and lossy one.
 const LONGEST_STALL: Duration = Duration::from_secs(30);
 
-fn for_each_seed(usual: u64, run: fn(u64)) {
+pub fn for_each_seed(usual: u64, run: fn(u64)) {
     let number = |text: &str| text.parse::<u64>().expect("HAWSER_SEEDS is a count, or a range such as 41..42");
     let seeds = std::env::var("HAWSER_SEEDS").map_or(0..usual, |text| match text.split_once("..") {
         Some((from, to)) => number(from)..number(to),

@@ -2,6 +2,7 @@
 
 mod chaos;
 mod field;
+mod fleet;
 mod flows;
 mod handshake;
 mod lifecycle;

@@ -69,7 +69,9 @@ fn try_link(link: &Link, hub: &HubEntry, config: &RouterConfig, trusted: &[IpAdd
         addresses.extend(found.into_iter().map(|ip| SocketAddr::new(ip, hub.endpoint.port)));
     }
     let addresses = || addresses.iter().copied().filter(|address| link.reaches(address.ip()));
-    let udp = addresses().any(|address| survey::shakes_hands(link, address, &config.private_key, hub).unwrap_or(false));
+    let udp = addresses().any(|address| {
+        survey::shakes_hands(link, address, model::Carrier::Udp, &config.private_key, hub).unwrap_or(false)
+    });
     let credible = addresses().filter(|address| udp || !doubtful.contains(&address.ip()));
     let connections: Vec<_> =
         credible.map(|address| link.tcp(address).map(drop).map_err(|error| error.kind())).collect();

@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use config::HubEntry;
-use model::{CarrierChoice, EngineKind, SecretKey};
+use model::{Carrier, EngineKind, LinkSettings, SecretKey};
 use policy::site::{Link, Route};
 
 use super::probe::{self, Probe};
@@ -12,12 +12,8 @@ use super::probe::{self, Probe};
 /// Tries all the routes to one hub at once.
 pub(super) fn answers(engine: EngineKind, key: &SecretKey, hub: &HubEntry, routes: &[Route]) -> bool {
     let (key, hub) = (key.clone(), hub.clone());
-    let calls = probe::race(routes.to_vec(), move |Route { link, address, trusts_tcp }| match engine {
-        EngineKind::Bond => {
-            let uses_udp = link.entry.carrier != CarrierChoice::Tcp;
-            (uses_udp && shakes_hands(&link, address, &key, &hub).unwrap_or(false))
-                || (trusts_tcp && link.tcp(address).is_ok())
-        }
+    let calls = probe::race(routes.to_vec(), move |Route { link, address, carrier }| match engine {
+        EngineKind::Bond => shakes_hands(&link, address, carrier, &key, &hub).unwrap_or(false),
         #[cfg(not(feature = "mptcp"))]
         EngineKind::Mptcp => false,
         #[cfg(feature = "mptcp")]
@@ -30,6 +26,19 @@ pub(super) fn answers(engine: EngineKind, key: &SecretKey, hub: &HubEntry, route
     calls.iter().any(|answered| answered)
 }
 
-pub(super) fn shakes_hands(link: &Link, address: SocketAddr, key: &SecretKey, hub: &HubEntry) -> io::Result<bool> {
-    engine_bond::hub_answers(&link.udp(address)?, key, &hub.target(Vec::new()), link.settings(), link.probe_timeout())
+pub(super) fn shakes_hands(
+    link: &Link,
+    address: SocketAddr,
+    carrier: Carrier,
+    key: &SecretKey,
+    hub: &HubEntry,
+) -> io::Result<bool> {
+    let socket = if carrier == Carrier::Tcp { link.tcp(address)? } else { link.udp(address)?.into() };
+    engine_bond::hub_answers(
+        &socket,
+        key,
+        &hub.target(Vec::new()),
+        LinkSettings { carrier, ..link.settings() },
+        link.probe_timeout(),
+    )
 }

@@ -1,0 +1,37 @@
+//! Several routers with their devices, and several hubs, each with the whole of its `policy` around the protocol.
+//!
+//! It tests decisions, which take seconds, so its clock moves in steps. A [`crate::World`] measures the protocol.
+//! Devices send UDP, and the internet echoes each datagram with the hub's port from which it came.
+
+mod hub;
+mod router;
+mod uplink;
+
+use std::time::Duration;
+
+use model::Time;
+
+pub use self::hub::Hub;
+pub use self::router::{Echo, Router};
+pub use self::uplink::Uplink;
+
+const STEP: Duration = Duration::from_millis(10);
+
+pub struct Fleet {
+    pub now: Time,
+    pub routers: Vec<Router>,
+    pub hubs: Vec<Hub>,
+}
+
+impl Fleet {
+    pub fn run_for(&mut self, span: Duration) {
+        let (end, mut buffer) = (self.now + span, vec![0; bond::MAX_DATAGRAM]);
+        while self.now < end {
+            self.now += STEP;
+            for (number, router) in self.routers.iter_mut().enumerate() {
+                router.step(self.now, &self.hubs, &mut buffer);
+                self.hubs.iter_mut().for_each(|hub| hub.serve(self.now, number, &mut router.uplinks, &mut buffer));
+            }
+        }
+    }
+}

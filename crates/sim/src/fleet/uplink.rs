@@ -1,0 +1,61 @@
+//! One link of one router, which leads to every hub.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use model::{Carrier, Time};
+
+const DELAY: Duration = Duration::from_millis(30);
+
+/// A connected socket of the router's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Socket {
+    pub carrier: Carrier,
+    pub port: u16,
+    pub hub: SocketAddr,
+}
+
+#[derive(Default)]
+pub struct Uplink {
+    /// It drops everything.
+    pub is_cut: bool,
+    pub blocks_udp: bool,
+    /// Wire bytes that it has carried, both ways together.
+    pub bytes: u64,
+    /// Up, then down: each packet with its time of arrival.
+    queues: [VecDeque<(Time, Socket, Vec<u8>)>; 2],
+}
+
+impl Uplink {
+    pub(super) fn passes(&self, carrier: Carrier) -> bool {
+        !self.is_cut && (carrier == Carrier::Tcp || !self.blocks_udp)
+    }
+
+    pub(super) fn send(
+        &mut self,
+        now: Time,
+        direction: crate::Direction,
+        socket: Socket,
+        packets: &[u8],
+        segment: usize,
+    ) {
+        // Whatever has not been taken by now was for a hub or a socket that is gone.
+        self.queues[direction as usize].retain(|(due, ..)| now < *due + DELAY);
+        for packet in packets.chunks(segment).filter(|_| self.passes(socket.carrier)).collect::<Vec<_>>() {
+            self.bytes += (packet.len() + channel::UDP_HEADERS) as u64;
+            self.queues[direction as usize].push_back((now + DELAY, socket, packet.to_vec()));
+        }
+    }
+
+    pub(super) fn receive(
+        &mut self,
+        now: Time,
+        direction: crate::Direction,
+        wanted: impl Fn(Socket) -> bool,
+    ) -> Option<(Socket, Vec<u8>)> {
+        let queue = &mut self.queues[direction as usize];
+        let place = queue.iter().position(|&(due, socket, _)| due <= now && wanted(socket))?;
+        queue.remove(place).map(|(_, socket, packet)| (socket, packet))
+    }
+}
