@@ -23,7 +23,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::instance::real_path;
+use crate::state::StateFolder;
+use crate::system::real_path;
 use crate::{Error, descriptors};
 
 const SOCKET: &str = "control.sock";
@@ -182,6 +183,14 @@ pub(crate) fn remove_socket(folder: &Path) {
 }
 
 pub(crate) struct Client(UnixStream);
+
+/// Takes the folder's lock, unless a daemon runs: one whose folder was emptied or is read-only holds none.
+pub(crate) fn claim(state_dir: &Path) -> Result<StateFolder, Error> {
+    match Client::connect(state_dir) {
+        Ok(_) => Err(Error::AlreadyRunning(state_dir.into())),
+        Err(_) => StateFolder::lock(state_dir),
+    }
+}
 
 impl Client {
     pub fn connect(folder: &Path) -> Result<Self, Error> {

@@ -1,7 +1,7 @@
 //! One router or hub on this machine, and what can be asked of it from another process.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -39,7 +39,7 @@ impl Instance {
 
     /// Runs as the role that the config describes, until a signal or [`Self::down`] ends it.
     pub fn up(&self) -> Result<(), Error> {
-        supervisor::run(self)
+        supervisor::run(&self.config, &self.state_dir)
     }
 
     /// Stops the daemon if it runs, and removes whatever it installed. Says whether there was anything to do.
@@ -47,7 +47,7 @@ impl Instance {
         let (_lock, was_running) = self.stop(&Request::Stop)?;
         // Root must not carry out a record that an unprivileged hub could have written.
         let is_own = self.state_dir.metadata().map_or(true, |found| found.uid() == geteuid().as_raw());
-        let installs = match supervisor::config_in_force(self) {
+        let installs = match supervisor::config_in_force(&self.config, &self.state_dir) {
             Some(Config::Hub(hub)) => hub.engine == EngineKind::Mptcp,
             Some(Config::Router(router)) => !router.proxy_only,
             None => true,
@@ -59,7 +59,7 @@ impl Instance {
     /// Says whether the host was left.
     pub fn down_keeping_block(&self) -> Result<bool, Error> {
         let goes_direct = matches!(
-            supervisor::config_in_force(self),
+            supervisor::config_in_force(&self.config, &self.state_dir),
             Some(Config::Router(router)) if router.without_hub == WithoutHub::Direct
         );
         // A running daemon knows its own config, which the file may no longer hold.
@@ -68,14 +68,6 @@ impl Instance {
             self.down()?;
         }
         Ok(host::is_recorded(&self.state_dir))
-    }
-
-    /// Takes the folder's lock, unless a daemon runs: one whose folder was emptied or is read-only holds none.
-    pub(crate) fn claim(&self) -> Result<StateFolder, Error> {
-        match Client::connect(&self.state_dir) {
-            Ok(_) => Err(Error::AlreadyRunning(self.state_dir.clone())),
-            Err(_) => StateFolder::lock(&self.state_dir),
-        }
     }
 
     /// Asks a running daemon to stop, and kills it if it hangs. Returns the lock, and whether one was running.
@@ -114,7 +106,7 @@ impl Instance {
         loop {
             meanwhile();
             // Each try waits in a hung daemon's queue of callers, which must not fill.
-            match self.claim() {
+            match control::claim(&self.state_dir) {
                 Err(Error::AlreadyRunning(_)) if Instant::now() < deadline => thread::sleep(STOP_PATIENCE / 100),
                 outcome => return outcome,
             }
@@ -146,7 +138,7 @@ impl Instance {
 
     /// Reloads after a command has edited the config, if that is the config in use.
     pub fn reload_edited(&self) -> Result<(), Error> {
-        self.ask(&Request::Edited(real_path(&self.config))).map(drop)
+        self.ask(&Request::Edited(system::real_path(&self.config))).map(drop)
     }
 
     pub fn confirm(&self) -> Result<(), Error> {
@@ -182,13 +174,4 @@ pub enum Switched {
     Done,
     /// Nothing was changed, since no working link would be left.
     NotTheLastLink,
-}
-
-/// The path without symbolic links, as far as it exists.
-pub(crate) fn real_path(path: &Path) -> PathBuf {
-    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
-        (Some(parent), Some(name)) => real_path(parent).join(name),
-        _ => path.clone(),
-    })
 }

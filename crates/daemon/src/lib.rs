@@ -11,6 +11,7 @@ mod instance;
 pub mod log;
 mod report;
 pub mod speedtest;
+mod speedtest_server;
 mod state;
 mod supervisor;
 mod system;

@@ -60,3 +60,12 @@ const FIRST_REAL_YEAR: i16 = 2024;
 pub(crate) fn today() -> Option<jiff::civil::Date> {
     Some(jiff::tz::Offset::UTC.to_datetime(jiff::Timestamp::now()).date()).filter(|date| date.year() >= FIRST_REAL_YEAR)
 }
+
+/// The path without symbolic links, as far as it exists.
+pub(crate) fn real_path(path: &std::path::Path) -> std::path::PathBuf {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => real_path(parent).join(name),
+        _ => path.clone(),
+    })
+}

@@ -17,6 +17,8 @@ const CLOUD_SERVICES: [Ipv4Addr; 2] = [Ipv4Addr::new(168, 63, 129, 16), Ipv4Addr
 pub struct Guard {
     allow: Vec<IpNet>,
     deny: Vec<IpNet>,
+    /// Where routers reach this host, which behind one-to-one NAT is on none of its interfaces.
+    public: Vec<IpAddr>,
     own: Vec<IpAddr>,
     own_read_at: Option<Time>,
 }
@@ -24,8 +26,8 @@ pub struct Guard {
 impl Guard {
     /// `allow` overrides the built-in refusals, and `deny` adds to them. Where both hold an address, the
     /// longer prefix decides, and `deny` wins a tie.
-    pub fn new(allow: Vec<IpNet>, deny: Vec<IpNet>) -> Self {
-        Self { allow, deny, ..Self::default() }
+    pub fn new(allow: Vec<IpNet>, deny: Vec<IpNet>, public: Vec<IpAddr>) -> Self {
+        Self { allow, deny, public, ..Self::default() }
     }
 
     /// Whether [`Guard::handle_own_addresses`] is due before the next question.
@@ -46,6 +48,7 @@ impl Guard {
     fn judge(&self, ip: IpAddr) -> bool {
         self.configured(ip).unwrap_or_else(|| {
             !self.own.contains(&ip)
+                && !self.public.contains(&ip)
                 && match ip {
                     IpAddr::V4(ip) => !is_internal_v4(ip),
                     IpAddr::V6(ip) => !is_internal_v6(ip) && translated(ip).is_none_or(|ip| self.judge(ip.into())),
@@ -93,7 +96,7 @@ mod tests {
 
     fn guard(allow: &[&str], deny: &[&str]) -> Guard {
         let nets = |list: &[&str]| list.iter().map(|net| net.parse().unwrap()).collect();
-        let mut guard = Guard::new(nets(allow), nets(deny));
+        let mut guard = Guard::new(nets(allow), nets(deny), vec![[198, 51, 100, 77].into()]);
         guard.handle_own_addresses(Time::ZERO, vec![[203, 0, 113, 9].into()]);
         guard
     }
@@ -115,6 +118,12 @@ mod tests {
         for v6 in ["::", "::1", "fe80::1", "fc00::1", "fdff::1", "fec0::1", "ff02::1", "2002:a00:1::1"] {
             assert!(!permits(&guard, v6), "{v6}");
         }
+    }
+
+    #[test]
+    fn the_endpoints_address_is_the_hubs_own_though_no_interface_has_it() {
+        assert_eq!(["198.51.100.77", "198.51.100.78"].map(|ip| permits(&guard(&[], &[]), ip)), [false, true]);
+        assert!(permits(&guard(&["198.51.100.77/32"], &[]), "198.51.100.77"));
     }
 
     /// Only the table is asked; nothing is sent.

@@ -10,4 +10,5 @@ pub mod guard;
 pub mod nat;
 pub mod rules;
 pub mod site;
+pub mod subflows;
 pub mod usage;

@@ -1,6 +1,5 @@
 //! `hawser speedtest`: each link alone and then the bond, between a running router and its hub.
 
-pub(crate) mod server;
 mod transfer;
 
 use std::fmt;
@@ -12,16 +11,8 @@ use model::{EngineKind, Role};
 use serde::Serialize;
 
 use crate::control::{Answer, Request};
+use crate::speedtest_server::LONGEST;
 use crate::{Error, Instance};
-
-/// The port of test flows, by which the router's rules know them. Nothing real has used it for decades.
-pub(crate) const PORT: u16 = 1;
-/// The longest that one direction may be tested for.
-pub const LONGEST: Duration = Duration::from_secs(60);
-const CHUNK: usize = 64 << 10;
-const DOWNLOAD: u8 = b'D';
-const UPLOAD: u8 = b'U';
-const ECHO: u8 = b'E';
 
 #[derive(Debug, Serialize)]
 pub struct Report {

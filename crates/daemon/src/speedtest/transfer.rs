@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use model::engine::SPEEDTEST_HOST;
 use socket2::SockRef;
 
-use super::{CHUNK, DOWNLOAD, ECHO, Loaded, Measurement, PORT, UPLOAD};
+use super::{Loaded, Measurement};
+use crate::speedtest_server::{CHUNK, DOWNLOAD, ECHO, PORT, UPLOAD};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const PING_EVERY: Duration = Duration::from_millis(100);

@@ -1,36 +1,65 @@
 //! The hub's role: it needs no privilege and changes nothing on its machine.
 
-use std::net::SocketAddr;
-use std::sync::mpsc::Sender;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::Duration;
 
 use config::{self, Config, HubConfig};
+use model::Endpoint;
 use model::engine::{Engine, HubSettings, Notice, Snapshot};
 use model::status::{self, State, Status, Traffic};
-use tracing::info;
+use tracing::{info, warn};
 
 use super::{Ending, Event, Role, engines, needs_restart, notifier, restart_for};
 use crate::Error;
 use crate::report::{History, describe};
 use crate::state::StateFolder;
 
+/// How often the endpoint's name is looked up, since a hub with dynamic DNS may move.
+const ENDPOINT_LOOKUP: Duration = Duration::from_secs(300);
+
 pub(super) struct Hub {
     config: HubConfig,
     speedtest: SocketAddr,
+    /// What the endpoint's name last stood for.
+    named: Vec<IpAddr>,
+    lookups: Receiver<Vec<IpAddr>>,
     engine: Box<dyn Engine<HubSettings>>,
 }
 
-fn settings(config: &HubConfig, speedtest: SocketAddr) -> HubSettings {
-    let (allow, deny) = (config.allow.clone(), config.deny.clone());
-    HubSettings { routers: config.routers.clone(), allow, deny, speedtest: Some(speedtest), limits: config.limits }
+fn settings(config: &HubConfig, speedtest: SocketAddr, named: &[IpAddr]) -> HubSettings {
+    HubSettings {
+        routers: config.routers.clone(),
+        allow: config.allow.clone(),
+        deny: config.deny.clone(),
+        public: config.endpoint.address().map_or_else(|| named.to_vec(), |address| vec![address.ip()]),
+        speedtest: Some(speedtest),
+        limits: config.limits,
+    }
+}
+
+/// Looks the endpoint's name up again and again on a thread, which ends with the receiver.
+fn follow_endpoint(endpoint: &Endpoint) -> Receiver<Vec<IpAddr>> {
+    let ((sender, answers), name) = (mpsc::sync_channel(1), (endpoint.host.clone(), endpoint.port));
+    let follow = move || {
+        while sender.send(name.to_socket_addrs().into_iter().flatten().map(|found| found.ip()).collect()).is_ok() {
+            thread::sleep(ENDPOINT_LOOKUP);
+        }
+    };
+    if endpoint.address().is_none() && thread::Builder::new().name("endpoint".into()).spawn(follow).is_err() {
+        warn!("cannot look up {endpoint}, so its address is guarded only if this machine has it");
+    }
+    answers
 }
 
 impl Hub {
     pub fn start(config: HubConfig, events: &Sender<Event>, state: &StateFolder) -> Result<Self, Error> {
-        let speedtest = crate::speedtest::server::start()?;
-        let engine = engines::start_hub(&config, state.path(), settings(&config, speedtest), notifier(events))?;
+        let speedtest = crate::speedtest_server::start()?;
+        let engine = engines::start_hub(&config, state.path(), settings(&config, speedtest, &[]), notifier(events))?;
         let carriers = if config.engine == model::EngineKind::Bond { "UDP and TCP" } else { "UDP" };
         info!("listening on {}, over {carriers}", config.listen);
-        Ok(Self { config, speedtest, engine })
+        Ok(Self { lookups: follow_endpoint(&config.endpoint), named: Vec::new(), config, speedtest, engine })
     }
 }
 
@@ -45,7 +74,10 @@ impl Role for Hub {
             ("[web]", new.web != old.web),
             ("`core`", new.core != old.core),
         ])?;
-        self.engine.apply(settings(&new, self.speedtest))?;
+        self.engine.apply(settings(&new, self.speedtest, &self.named))?;
+        if new.endpoint != old.endpoint {
+            self.lookups = follow_endpoint(&new.endpoint);
+        }
         self.config = new;
         Ok(())
     }
@@ -72,6 +104,14 @@ impl Role for Hub {
         status.bond.flows.busiest = busiest.into_iter().take(describe::BUSIEST).cloned().collect();
         (status.role, status.engine, status.state) = (model::Role::Hub, self.config.engine, State::Serving);
         status.listen = Some(self.config.listen);
+    }
+
+    fn tick(&mut self, _: &Snapshot, _: &mut StateFolder) -> Option<Duration> {
+        let found = self.lookups.try_recv().ok().filter(|found| !found.is_empty() && *found != self.named)?;
+        if self.engine.apply(settings(&self.config, self.speedtest, &found)).is_ok() {
+            self.named = found;
+        }
+        None
     }
 
     fn notice(&mut self, notice: Notice) {

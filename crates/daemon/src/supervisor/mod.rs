@@ -8,6 +8,7 @@ mod page;
 mod reload;
 mod router;
 
+use std::path::Path;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -26,7 +27,7 @@ use crate::control::{self, Answer, Caller, Request};
 use crate::error::cannot;
 use crate::report::{History, describe};
 use crate::state::StateFolder;
-use crate::{Error, Instance, descriptors};
+use crate::{Error, descriptors};
 use config::Config;
 use model::engine::{Notice, Notify, Snapshot};
 use model::status::{self, Status};
@@ -63,9 +64,7 @@ trait Role {
     fn notice(&mut self, notice: Notice);
     fn handle(&mut self, _event: router::Event) {}
     /// Does what is due, and says how soon it wants another call if that is sooner than the next tick.
-    fn tick(&mut self, _snapshot: &Snapshot, _state: &mut StateFolder) -> Option<Duration> {
-        None
-    }
+    fn tick(&mut self, snapshot: &Snapshot, state: &mut StateFolder) -> Option<Duration>;
     /// For the commands that only a router takes.
     fn router(&mut self) -> Result<&mut router::Router, Error> {
         Err(Error::Refused("this is a hub; run that command on the router".into()))
@@ -92,12 +91,12 @@ struct Supervisor {
     state: StateFolder,
 }
 
-pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
+pub(crate) fn run(file: &Path, state_dir: &Path) -> Result<(), Error> {
     // A mistake is reported before the state folder is made, unless an earlier config waits there to stand in.
-    if !Reloader::has_fallback(&instance.state_dir) {
-        Config::load(&instance.config)?;
+    if !Reloader::has_fallback(state_dir) {
+        Config::load(file)?;
     }
-    let mut state = instance.claim()?;
+    let mut state = control::claim(state_dir)?;
 
     let (events, inbox) = mpsc::channel();
     forward_signals(events.clone())?;
@@ -108,7 +107,7 @@ pub(crate) fn run(instance: &Instance) -> Result<(), Error> {
     // Having no socket is no reason to stay offline.
     let server = server.inspect_err(|error| warn!("no control socket, so only signals will work: {error}"));
     // The config is read once the socket is there, so that no `invite` or `revoke` falls between the two.
-    let (reloader, (role, web)) = Reloader::open(&instance.config, &mut state, |config, state| {
+    let (reloader, (role, web)) = Reloader::open(file, &mut state, |config, state| {
         info!("Hawser {} starts as {}", env!("CARGO_PKG_VERSION"), config.summary());
         let web = config.web().clone();
         let role: Box<dyn Role> = match config {

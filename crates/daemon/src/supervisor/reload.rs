@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::Role;
-use crate::instance::real_path;
+use crate::Error;
 use crate::state::{self, StateFolder};
-use crate::{Error, Instance};
+use crate::system::real_path;
 
 const TRIAL: &str = "trial.json";
 const LAST_GOOD: &str = "last-good.json";
@@ -84,7 +84,7 @@ fn fallback_text(
 }
 
 /// The config that `up` would start with.
-pub(crate) fn config_in_force(Instance { config: file, state_dir }: &Instance) -> Option<Config> {
+pub(crate) fn config_in_force(file: &Path, state_dir: &Path) -> Option<Config> {
     let text = config::read(file).ok();
     let parsed = text.as_ref().and_then(|text| Config::parse(file, text).ok());
     let (trial, good) = (state::peek(state_dir, TRIAL), state::peek(state_dir, LAST_GOOD));

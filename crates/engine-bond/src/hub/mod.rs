@@ -129,7 +129,7 @@ impl Role for Hub {
     fn apply(&mut self, reactor: &mut Reactor, settings: HubSettings) -> Result<(), Error> {
         let outside = &mut self.sessions.outside;
         outside.share = RouterShare::new(settings.limits.flows as usize, self.descriptors, settings.routers.len());
-        outside.guard = Guard::new(settings.allow, settings.deny);
+        outside.guard = Guard::new(settings.allow, settings.deny, settings.public);
         outside.speedtest = settings.speedtest;
         self.sessions.bond.set_limits(settings.limits);
 

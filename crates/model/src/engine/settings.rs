@@ -1,6 +1,6 @@
 //! What the supervisor tells the data path, as plain values that owe nothing to the config file.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -150,6 +150,8 @@ pub struct HubSettings {
     /// Destinations opened to routers, though private; and those closed, though public.
     pub allow: Vec<IpNet>,
     pub deny: Vec<IpNet>,
+    /// The addresses of the hub's endpoint, which are guarded as its own.
+    pub public: Vec<IpAddr>,
     /// Where TCP flows to [`SPEEDTEST_HOST`] lead, whatever the guard says.
     pub speedtest: Option<SocketAddr>,
     /// For each router, from its next session on. A router has no more sockets than flows.

@@ -10,7 +10,7 @@ use jiff::civil::Date;
 use model::config::{HubEntry, RouterConfig};
 use model::engine::{HubTarget, LinkSnapshot, SessionSnapshot, Snapshot, WanLink};
 use model::{Carrier, CarrierChoice, LinkSettings, Protocol, Time};
-use policy::admission::Admission;
+use policy::admission::{Admission, Refusal};
 use policy::carrier::{Action, Carriers, MEASUREMENT_PERIOD, WireBytes};
 use policy::nat::{FlowTable, Numbering, Pair};
 use policy::rules::{Facts, Rules};
@@ -93,7 +93,8 @@ impl Router {
             Some(slot) => slot,
             None => {
                 let address = Address::Udp { to: to.into(), association: self.flows.association_for(&pair) };
-                let id = self.admission.open(now, self.bond.session(), &facts, &address, false)?;
+                let id =
+                    self.admission.open(now, self.bond.session(), &facts, &address, false).map_err(Refusal::code)?;
                 self.flows.insert(now, id, pair, facts, ())
             }
         };

@@ -10,7 +10,7 @@ use model::Protocol;
 use model::engine::{self, RouterSettings};
 use policy::site::Site;
 
-use crate::{speedtest, system};
+use crate::{speedtest_server, system};
 
 /// Where a router that cannot intercept offers its proxy.
 const DEFAULT_PROXY: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 1080);
@@ -83,7 +83,7 @@ impl Plan {
 fn speedtest_rule(links: &[String]) -> engine::Rule {
     engine::Rule {
         protocols: vec![Protocol::Tcp],
-        ports: vec![speedtest::PORT..=speedtest::PORT],
+        ports: vec![speedtest_server::PORT..=speedtest_server::PORT],
         priority: Some(model::Priority::Normal),
         replicate: Some(false),
         links: Some(links.to_vec()),

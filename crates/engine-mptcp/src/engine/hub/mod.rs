@@ -181,7 +181,7 @@ impl Role for Hub {
     fn apply(&mut self, _: &mut Reactor, settings: HubSettings) -> Result<()> {
         // A stream takes two descriptors.
         let share = RouterShare::new(settings.limits.flows as usize, self.descriptors / 2, settings.routers.len());
-        self.permissions = Permissions { guard: Guard::new(settings.allow, settings.deny), share };
+        self.permissions = Permissions { guard: Guard::new(settings.allow, settings.deny, settings.public), share };
         let mut revoked = std::mem::take(&mut self.owners);
         for RouterGrant { name, key: PublicKey(key), .. } in settings.routers {
             let id = RouterId::of(&key);

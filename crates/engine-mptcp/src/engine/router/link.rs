@@ -9,11 +9,11 @@ use model::{Carrier, Tier};
 use relay::Reactor;
 use socket2::SockRef;
 
-use super::selection::{Candidate, Delay, DelayMeter};
 use crate::engine::identity::{HUB_ADDRESS, HUB_SERVICE};
 use crate::engine::installation::{INTERFACE_PREFIX, LEAST_MTU, USUAL_MTU};
 use crate::engine::settings::LinkSettings;
 use crate::wireguard::{self, Config, Filter, Interface, Key, Peer, Transfer};
+use policy::subflows::{Candidate, Delay, DelayMeter};
 
 const BUSY_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const IDLE_PROBE_INTERVAL: Duration = Duration::from_secs(2);
@@ -177,7 +177,7 @@ impl Link {
         self.probed = None;
     }
 
-    pub fn note_answer(&mut self, now: Instant, sample: Duration) {
+    pub fn note_answer(&mut self, now: Instant, time: model::Time, sample: Duration) {
         // The first answer may be to a probe that waited for a handshake, so it can only be too long.
         self.rtt =
             Some(self.rtt.filter(|rtt| self.live && sample * 2 > *rtt).map_or(sample, |rtt| (rtt * 3 + sample) / 4));
@@ -185,7 +185,7 @@ impl Link {
         (self.answered_at, self.retries) = (self.target, 0);
         // An answer that ends an outage measures the outage.
         if self.live {
-            self.meter.note(now, sample);
+            self.meter.note(time, sample);
         }
     }
 

@@ -6,19 +6,19 @@ use std::time::{Duration, Instant};
 use host::Context;
 use host::path_manager::Endpoint;
 use host::routing::{Family, Policy, Route, Routing, Target};
-use model::Carrier;
 use model::engine::{LinkSnapshot, LinkState, Notice};
+use model::{Carrier, Time};
 use relay::Reactor;
 use zeroize::Zeroizing;
 
 use super::link::Link;
-use super::selection::Selection;
 use crate::Result;
 use crate::engine::identity::{HUB_ADDRESS, MAX_LINKS, RouterId, link_keys};
 use crate::engine::installation::{FIRST_PRIORITY, FIRST_TABLE, Installation};
 use crate::engine::settings::LinkSettings;
 use crate::engine::wire::{Message, Probe, RoundRobin};
 use crate::wireguard::{self, Key};
+use policy::subflows::Selection;
 
 pub(super) struct Links {
     // First, so that the interfaces are removed while the tunnels still hold them.
@@ -158,7 +158,7 @@ impl Links {
 
     pub fn note_answer(&mut self, slot: usize, stamp: u64) {
         if let Some(sample) = self.origin.elapsed().checked_sub(Duration::from_micros(stamp)) {
-            self.all[slot].note_answer(Instant::now(), sample);
+            self.all[slot].note_answer(Instant::now(), Time::from_origin(self.origin.elapsed()), sample);
         }
     }
 
@@ -171,7 +171,9 @@ impl Links {
             }
         }
         let joined = self.selection.joined;
-        let rejoin = self.selection.update(now, &Vec::from_iter(self.all.iter().map(Link::candidate)));
+        let rejoin = self
+            .selection
+            .update(Time::from_origin(now - self.origin), &Vec::from_iter(self.all.iter().map(Link::candidate)));
         if rejoin && let Err(error) = self.installation.remove_endpoints(&self.endpoints) {
             tracing::warn!("{error}");
         }

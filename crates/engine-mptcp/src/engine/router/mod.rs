@@ -3,7 +3,6 @@
 mod direct;
 mod link;
 mod links;
-mod selection;
 mod streams;
 
 use std::io;

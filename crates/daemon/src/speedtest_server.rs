@@ -5,9 +5,16 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::{CHUNK, DOWNLOAD, ECHO, LONGEST, UPLOAD};
 use crate::error::{Error, cannot};
 
+/// The port of test flows, by which the router's rules know them. Nothing real has used it for decades.
+pub(crate) const PORT: u16 = 1;
+/// The longest that one direction may be tested for.
+pub const LONGEST: Duration = Duration::from_secs(60);
+pub(crate) const CHUNK: usize = 64 << 10;
+pub(crate) const DOWNLOAD: u8 = b'D';
+pub(crate) const UPLOAD: u8 = b'U';
+pub(crate) const ECHO: u8 = b'E';
 const MOST_CLIENTS: usize = 32;
 /// Accepting fails when descriptors have run out, and would fail again at once.
 const ACCEPT_RETRY: Duration = Duration::from_millis(200);

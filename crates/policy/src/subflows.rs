@@ -1,9 +1,11 @@
-//! Which links carry data. The others have no MPTCP endpoint, and so carry nothing but probes.
+//! Which links carry data under the `mptcp` engine. The others have no MPTCP endpoint, and so carry nothing but probes.
 //!
 //! The kernel's `backup` flag would not do: it has one level, opens a subflow for every connection, and sends
 //! retransmissions there.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use model::Time;
 
 /// A round trip this far above three times the link's least holds up every connection that uses the link.
 const TOLERANCE: Duration = Duration::from_secs(1);
@@ -21,7 +23,7 @@ const HANDOVER: Duration = Duration::from_millis(200);
 const LONG_OUTAGE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Delay {
+pub enum Delay {
     #[default]
     Usual,
     High,
@@ -30,16 +32,16 @@ pub(super) enum Delay {
 
 /// Judges a link's round trips by its own least.
 #[derive(Default)]
-pub(super) struct DelayMeter {
+pub struct DelayMeter {
     pub delay: Delay,
     least: Option<Duration>,
-    high_since: Option<Instant>,
+    high_since: Option<Time>,
     /// A raised tolerance, and when it was granted.
-    allowance: Option<(Duration, Instant)>,
+    allowance: Option<(Duration, Time)>,
 }
 
 impl DelayMeter {
-    pub fn note(&mut self, now: Instant, sample: Duration) {
+    pub fn note(&mut self, now: Time, sample: Duration) {
         let least = *self.least.insert(self.least.map_or(sample, |least| least.min(sample)));
         self.allowance.take_if(|(_, granted)| now - *granted > ALLOWANCE_LIFE);
         let tolerance = self.allowance.map_or(TOLERANCE, |(tolerance, _)| tolerance);
@@ -60,7 +62,7 @@ impl DelayMeter {
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Candidate {
+pub struct Candidate {
     /// It exists and is turned on.
     pub usable: bool,
     pub live: bool,
@@ -72,19 +74,19 @@ pub(super) struct Candidate {
 
 /// Sets of links, with a bit for each slot.
 #[derive(Default)]
-pub(super) struct Selection {
+pub struct Selection {
     /// Those that take datagrams and new connections.
     pub serving: u8,
     /// Those that have endpoints. Through an outage they stay, as connections have nothing else to come back to.
     pub joined: u8,
-    handover_ends: Option<Instant>,
-    first_answer: Option<Instant>,
-    outage_began: Option<Instant>,
+    handover_ends: Option<Time>,
+    first_answer: Option<Time>,
+    outage_began: Option<Time>,
 }
 
 impl Selection {
     /// Returns whether a long outage has just ended, so that every subflow should be replaced.
-    pub fn update(&mut self, now: Instant, links: &[Candidate]) -> bool {
+    pub fn update(&mut self, now: Time, links: &[Candidate]) -> bool {
         let rank = |link: &Candidate| (link.delay == Delay::Unbearable, link.backup_cost, link.delay == Delay::High);
         let Some(best) = links.iter().filter(|link| link.live).map(rank).min() else {
             (self.serving, self.first_answer) = (0, None);
@@ -123,7 +125,7 @@ mod tests {
     #[test]
     fn the_cheapest_working_links_serve_and_the_old_ones_stay_only_for_the_handover() {
         let mut links = [link(None), link(Some(255)), link(Some(1)), link(Some(1))];
-        let (mut selection, mut now) = (Selection::default(), Instant::now());
+        let (mut selection, mut now) = (Selection::default(), Time::ZERO);
         let mut step = |links: &[Candidate]| {
             now += Duration::from_secs(1);
             selection.update(now, links);
@@ -143,7 +145,7 @@ mod tests {
     #[test]
     fn a_backup_that_answers_first_waits_for_the_primary_but_not_for_ever() {
         let links = [Candidate { live: false, ..link(None) }, link(Some(0))];
-        let (mut selection, start) = (Selection::default(), Instant::now());
+        let (mut selection, start) = (Selection::default(), Time::ZERO);
         selection.update(start, &links);
         assert_eq!((selection.serving, selection.joined), (0, 0));
         selection.update(start + HEAD_START, &links);
@@ -152,7 +154,7 @@ mod tests {
 
     #[test]
     fn subflows_are_replaced_once_after_a_long_outage_and_not_after_a_short_one() {
-        let (mut selection, start) = (Selection::default(), Instant::now());
+        let (mut selection, start) = (Selection::default(), Time::ZERO);
         let steps = [(0, true), (1, false), (3, true), (4, false), (60, false), (61, true), (62, true)];
         let replaced = steps.map(|(second, live)| {
             selection.update(start + Duration::from_secs(second), &[Candidate { live, ..link(None) }])
@@ -164,7 +166,7 @@ mod tests {
     fn a_delayed_link_gives_way_to_its_equals_first_and_to_a_backup_last() {
         let serving = |delay, other| {
             let mut selection = Selection::default();
-            selection.update(Instant::now(), &[Candidate { delay, ..link(None) }, other]);
+            selection.update(Time::ZERO, &[Candidate { delay, ..link(None) }, other]);
             selection.serving
         };
         assert_eq!(serving(Delay::High, link(None)), 0b10);
@@ -175,7 +177,7 @@ mod tests {
 
     #[test]
     fn a_climbing_delay_is_noticed_and_a_queue_that_drains_is_allowed_for() {
-        let (mut meter, start) = (DelayMeter::default(), Instant::now());
+        let (mut meter, start) = (DelayMeter::default(), Time::ZERO);
         let mut note = |second, millis| {
             meter.note(start + Duration::from_secs(second), Duration::from_millis(millis));
             meter.delay
