@@ -1,5 +1,7 @@
 //! Holds the workspace to the layout that docs/architecture.md describes.
 
+mod modules;
+
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -84,4 +86,21 @@ fn crates_without_io_forbid_it() {
             assert!(!IO_LIBRARIES.contains(&dependency.as_str()), "{name} may not depend on {dependency}");
         }
     }
+}
+
+#[test]
+fn no_modules_import_each_other_in_a_circle() {
+    let circles: Vec<_> = crates().iter().flat_map(|one| modules::circles(&one.root)).collect();
+    assert!(circles.is_empty(), "{}", circles.join("\n"));
+}
+
+#[test]
+fn a_circle_is_found_through_re_exports_and_nested_modules() {
+    let circles = |in_b: &str| {
+        let root = tempfile::NamedTempFile::new().unwrap();
+        let a = "mod a { pub struct A; mod inner { fn f(_: crate::b::B) {} } }";
+        fs::write(&root, format!("pub use a::*; {a} mod b {{ pub struct B; {in_b} }}")).unwrap();
+        modules::circles(root.path()).len()
+    };
+    assert_eq!(["use crate::A;", "", "#[cfg(test)] mod tests { use crate::A; }"].map(circles), [1, 0, 0]);
 }
