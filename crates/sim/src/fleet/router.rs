@@ -22,8 +22,8 @@ use super::hub::Hub;
 use super::uplink::{Socket, Uplink};
 use crate::Direction::{Down, Up};
 
-/// How long a survey takes to report. Links may change meanwhile.
-const SURVEY_TIME: Duration = Duration::from_millis(200);
+/// How long a survey takes to report: a round trip. Links may change meanwhile.
+const SURVEY_TIME: Duration = Duration::from_millis(60);
 
 /// An answer that reached a device.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -230,3 +230,17 @@ fn a_spent_quota_hands_over_to_the_backup_until_its_billing_day() {
         );
     });
 }
+
+#[test]
+fn links_that_return_just_as_the_spares_are_tried_do_not_move_the_router() {
+    let mut run = Run::new(0);
+    let cut = |run: &mut Run, is_cut| run.fleet.routers[0].uplinks.iter_mut().for_each(|link| link.is_cut = is_cut);
+    cut(&mut run, true);
+    run.live(secs(8));
+    let survey = run.fleet.routers[0].site.hubs.silent_since.unwrap() + FAILOVER;
+    run.fleet.run_for(survey - run.fleet.now - ms(10));
+    cut(&mut run, false);
+    run.live(secs(5));
+    let site = &run.fleet.routers[0].site;
+    assert_eq!((site.hubs.index, site.state()), (0, State::Connected));
+}
