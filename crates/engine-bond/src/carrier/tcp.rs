@@ -8,7 +8,7 @@ use std::time::Duration;
 use proxy::socket::unless_blocked;
 use socket2::SockRef;
 
-use super::Losses;
+use super::losses::Losses;
 
 /// What the kernel may hold unsent: a queue that the scheduler can no longer reorder.
 const UNSENT_LIMIT: u32 = 16 << 10;

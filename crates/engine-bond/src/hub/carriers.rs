@@ -19,11 +19,12 @@ const MAX_STRANGERS: usize = 256;
 const STRANGER_LIFE: Duration = Duration::from_secs(15);
 /// What a stranger may send in all: many handshakes' worth.
 const STRANGER_BYTES: usize = 64 << 10;
-/// A [`Path::socket`] below this is the index of a UDP socket. Above, it is a connection's serial number and slot.
+/// A [`Path::socket`] below this is the UDP socket. Above, it is a connection's serial number and slot.
 const FIRST_CONNECTION: u64 = 1 << 24;
 
 pub struct Carriers {
-    addresses: Vec<(UdpCarrier, TcpListener)>,
+    pub udp: UdpCarrier,
+    listener: TcpListener,
     connections: Slab<Connection>,
     /// Slots, oldest first.
     strangers: VecDeque<usize>,
@@ -45,21 +46,12 @@ enum Trust {
 }
 
 impl Carriers {
-    pub fn new(reactor: &mut Reactor, listen: &[SocketAddr]) -> Result<Self, Error> {
-        let mut addresses = Vec::new();
-        for (index, &address) in listen.iter().enumerate() {
-            let udp =
-                socket::bind_udp(address).and_then(UdpCarrier::new).map_err(Error::listen("UDP links", address))?;
-            let tcp = socket::listen_tcp(address).map_err(Error::listen("TCP links", address))?;
-            reactor.watch(&udp, Key::Link(index))?;
-            reactor.watch(&tcp, Key::CarrierListener(index))?;
-            addresses.push((udp, tcp));
-        }
-        Ok(Self { addresses, connections: Slab::new(), strangers: VecDeque::new(), accepted: 0 })
-    }
-
-    pub fn udp(&self, index: usize) -> &UdpCarrier {
-        &self.addresses[index].0
+    pub fn new(reactor: &mut Reactor, address: SocketAddr) -> Result<Self, Error> {
+        let udp = socket::bind_udp(address).and_then(UdpCarrier::new).map_err(Error::listen("UDP links", address))?;
+        let listener = socket::listen_tcp(address).map_err(Error::listen("TCP links", address))?;
+        reactor.watch(&udp, Key::Link(0))?;
+        reactor.watch(&listener, Key::CarrierListener)?;
+        Ok(Self { udp, listener, connections: Slab::new(), strangers: VecDeque::new(), accepted: 0 })
     }
 
     fn connection(&mut self, path: Path) -> Option<(usize, &mut Connection)> {
@@ -70,7 +62,7 @@ impl Carriers {
     /// Sends from the address at which the hub was reached. To the protocol, a failure is a loss.
     pub fn send(&mut self, reactor: &mut Reactor, path: Path, packets: &[u8], segment: usize) {
         if path.socket < FIRST_CONNECTION {
-            let _ = self.addresses[path.socket as usize].0.send(reactor.now, packets, segment, path.local, path.remote);
+            let _ = self.udp.send(reactor.now, packets, segment, path.local, path.remote);
         } else if let Some((slot, connection)) = self.connection(path)
             && connection.carrier.send(packets, segment).is_err()
         {
@@ -85,8 +77,8 @@ impl Carriers {
         full.map(|(_, connection)| connection.blocked = Some(link)).is_some()
     }
 
-    pub fn accept(&mut self, reactor: &mut Reactor, index: usize) {
-        for (socket, remote) in reactor.accept(&self.addresses[index].1, Key::CarrierListener(index)) {
+    pub fn accept(&mut self, reactor: &mut Reactor) {
+        for (socket, remote) in reactor.accept(&self.listener, Key::CarrierListener) {
             if self.strangers.len() >= MAX_STRANGERS {
                 self.close(self.strangers[0]);
             }

@@ -26,7 +26,7 @@ use crate::error::Error;
 
 /// How often the hub looks whether it has IPv6, and may send pings.
 const SURVEY: Duration = Duration::from_secs(30);
-/// Batches read from one socket in a turn, however many routers there are.
+/// Batches read from the UDP socket in a turn, however many routers there are.
 const MOST_BATCHES: usize = 256;
 
 pub struct Hub {
@@ -48,7 +48,7 @@ impl Hub {
         let (guard, share) = Default::default();
         let outside = Outside { guard, share, speedtest: None, resolver, lookups_started: 0 };
         let sessions = Sessions { bond: bond::Hub::new(config), peers: Vec::new(), touched: Vec::new(), outside };
-        let carriers = Carriers::new(reactor, &[setup.listen])?;
+        let carriers = Carriers::new(reactor, setup.listen)?;
         let mut hub =
             Self { sessions, carriers, inbox: Inbox::new(), burst: vec![0; BURST].into(), descriptors, features: 0 };
         hub.survey(reactor);
@@ -67,22 +67,22 @@ impl Hub {
 
     /// Reads one batch for each router, since a turn may send to each. With less, a busy hub would leave
     /// acknowledgements unread, take their packets for lost, and overload itself by sending them again.
-    fn receive_udp(&mut self, reactor: &mut Reactor, index: usize) {
+    fn receive_udp(&mut self, reactor: &mut Reactor) {
         for _ in 0..self.sessions.peers.len().clamp(1, MOST_BATCHES) {
-            let has_more = self.inbox.fill(self.carriers.udp(index));
-            self.receive_batch(reactor, index);
+            let has_more = self.inbox.fill(&self.carriers.udp);
+            self.receive_batch(reactor);
             if !has_more {
                 return;
             }
         }
-        reactor.defer(Key::Link(index));
+        reactor.defer(Key::Link(0));
     }
 
-    fn receive_batch(&mut self, reactor: &mut Reactor, index: usize) {
+    fn receive_batch(&mut self, reactor: &mut Reactor) {
         let now = reactor.tick();
         // Nothing can be sent to port 0, and trying makes the socket give up its offload.
         for message in self.inbox.messages().filter(|message| message.from.port() != 0) {
-            let path = Path { remote: message.from, local: message.to, socket: index as u64 };
+            let path = Path { remote: message.from, local: message.to, socket: 0 };
             for packet in message.packets {
                 if let Some(Received::Reply(length)) = self.sessions.receive(reactor, now, path, packet) {
                     self.carriers.send(reactor, path, &packet[..length], length);
@@ -167,8 +167,8 @@ impl Role for Hub {
     fn handle(&mut self, reactor: &mut Reactor, key: Key, ready: Ready) {
         let sessions = &mut self.sessions;
         match key {
-            Key::Link(index) => self.receive_udp(reactor, index),
-            Key::CarrierListener(index) => self.carriers.accept(reactor, index),
+            Key::Link(_) => self.receive_udp(reactor),
+            Key::CarrierListener => self.carriers.accept(reactor),
             Key::Carrier(slot) | Key::Stranger(slot) => self.carriers.serve(reactor, sessions, slot),
             Key::Session(owner) => sessions.with(reactor, owner, |_, _| {}),
             Key::Stream(owner, slot) => sessions.with(reactor, owner, |peer, context| {

@@ -9,7 +9,7 @@ use model::{Destination, Protocol, Time};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
-use super::{IDLE, IDLE_BRIEF};
+use super::lifetime::{IDLE, IDLE_BRIEF};
 use crate::rules::Facts;
 use crate::usage::Usage;
 

@@ -10,14 +10,14 @@ pub enum Key {
     Woken,
     /// A session's deadline, or the rest of what it has to transmit.
     Session(Owner),
-    /// The UDP socket of a router's link or tunnel, or of one of a hub's addresses.
+    /// The UDP socket of a router's link or tunnel, or the hub's one.
     Link(usize),
     /// The TCP connection of a link.
     Carrier(usize),
     /// A TCP connection to the hub that has yet to show an authentic packet.
     Stranger(usize),
     /// Where a hub takes connections from routers.
-    CarrierListener(usize),
+    CarrierListener,
     /// Slow, periodic work.
     Upkeep,
     /// The TCP connection of a relay.

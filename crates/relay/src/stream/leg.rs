@@ -15,6 +15,7 @@ pub struct Leg {
     closes_cleanly: bool,
 }
 
+#[derive(Debug, PartialEq, Eq)]
 pub enum Input {
     Data(usize),
     Blocked,
@@ -92,6 +93,30 @@ impl Drop for Leg {
             let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC as libc::sa_family_t, sa_data: [0; 14] };
             // SAFETY: the pointer and the length describe `nowhere`, which outlives the call.
             unsafe { libc::connect(self.stream.as_raw_fd(), &nowhere, size_of_val(&nowhere) as libc::socklen_t) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Shutdown, TcpListener};
+
+    use super::*;
+
+    #[test]
+    fn what_came_before_a_reset_is_read_and_only_a_stream_that_had_ended_is_whole() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        for (ends, last) in [(true, Input::End), (false, Input::Cut)] {
+            let mut peer = Leg::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap());
+            let mut leg = Leg::new(listener.accept().unwrap().0);
+            assert_eq!(peer.write_until_full(b"tail"), 4);
+            if ends {
+                peer.stream.shutdown(Shutdown::Write).unwrap();
+            }
+            drop(peer);
+            while leg.write(&[IoSlice::new(b"?")]).is_some() {}
+            assert!(leg.has_failed() && !leg.is_spent());
+            assert_eq!([leg.read(&mut [0; 9]), leg.read(&mut [0; 9])], [Input::Data(4), last]);
         }
     }
 }

@@ -54,7 +54,7 @@ fn listen(reactor: &mut Reactor) -> io::Result<TcpListener> {
     listener.set_reuse_address(true)?;
     listener.bind(&HUB_SERVICE.into())?;
     listener.listen(4096)?;
-    reactor.watch(&listener, Key::CarrierListener(0))?;
+    reactor.watch(&listener, Key::CarrierListener)?;
     Ok(listener.into())
 }
 
@@ -208,7 +208,7 @@ impl Role for Hub {
             Key::Stream(owner, slot) | Key::Connection(owner, slot) | Key::Port(owner, slot) => {
                 self.serve_router(reactor, owner, slot, key, ready);
             }
-            Key::CarrierListener(_) => {
+            Key::CarrierListener => {
                 for (leg, from) in
                     reactor.accept(&self.listener, key).into_iter().map(|(it, from)| (Leg::new(it), from))
                 {
