@@ -108,8 +108,13 @@ fn a_reader_that_stalls_holds_up_no_other_and_loses_nothing() {
 fn many_connections_leave_no_flow_or_descriptor_behind() {
     let Some(site) = Site::with_links(2) else { return };
     let (hub, router) = site.bond(HAWSER, "");
-    let descriptors = |daemon: &Daemon| std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count();
-    let before = [&hub, &router].map(descriptors);
+    // Only sockets count, since the daemon frees its reserve of other descriptors for a moment at each request.
+    let descriptors = |daemon: &Daemon| {
+        let open = std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().flatten();
+        open.flat_map(|fd| fd.path().read_link()).filter(|to| to.to_string_lossy().starts_with("socket:")).count()
+    };
+    // Traffic flows before a daemon has opened all its own sockets, but it answers only afterwards.
+    let before = [&hub, &router].map(|daemon| (daemon.status(), descriptors(daemon)).1);
     let conversations: Vec<_> = (0..200).map(|_| site.converse()).collect();
     for (index, conversation) in conversations.into_iter().enumerate() {
         conversation.echo(5000).unwrap();
