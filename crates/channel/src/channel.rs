@@ -226,6 +226,8 @@ impl<P> Channel<P> {
     }
 
     fn launch(&mut self, time: Duration, packet: P, size: usize) {
+        let slot = self.config.slot.as_nanos().max(1);
+        let time = Duration::from_nanos(time.as_nanos().next_multiple_of(slot) as u64);
         let mut arrival = time + self.config.delay.at(time);
         if !self.config.jitter.is_zero() {
             arrival += self.config.jitter.mul_f64(self.random.random());

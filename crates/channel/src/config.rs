@@ -13,6 +13,8 @@ pub struct Config {
     pub delay: Delay,
     /// Each packet is delayed by up to this much more, but never overtakes another.
     pub jitter: Duration,
+    /// A radio's slot: packets leave together at the end of the one in which they were served. Zero for none.
+    pub slot: Duration,
     /// The chance that a packet is lost after it has used the link's capacity.
     pub loss: f64,
     pub burst_loss: Option<BurstLoss>,
@@ -34,6 +36,7 @@ impl Config {
             rate: Rate::Constant(bits_per_second),
             delay: Delay::Constant(one_way_delay),
             jitter: Duration::ZERO,
+            slot: Duration::ZERO,
             loss: 0.0,
             burst_loss: None,
             reorder: None,

@@ -4,11 +4,12 @@ use std::io::IoSlice;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use bond::{FlowId, MAX_DATAGRAM, Peek, Session, Time};
+use bond::{FlowId, FlowKind, MAX_DATAGRAM, Peek, Session, Time};
 use rand::{RngCore, SeedableRng};
 
+use crate::elastic::{Sink, Source};
 use crate::traffic::LINE;
-use crate::{Direction, Record, Traffic};
+use crate::{Direction, Record, Sender, Traffic};
 
 /// A prime, so that misplaced chunks do not line up.
 const PERIOD: usize = 262_139;
@@ -43,6 +44,7 @@ pub(crate) struct App {
     pub refused: bool,
     /// By the direction in which they send.
     ends: [End; 2],
+    elastic: Option<Box<(Source, Sink)>>,
 }
 
 impl App {
@@ -59,6 +61,10 @@ impl App {
             paused: false,
             refused: false,
             ends,
+            elastic: match traffic {
+                Traffic::Elastic { sender, .. } => Some(Box::new((Source::new(sender), Sink::default()))),
+                _ => None,
+            },
         }
     }
 
@@ -68,7 +74,8 @@ impl App {
 
     /// Which end sends messages on a schedule, and when it next does.
     pub fn next_message(&self) -> Option<(Direction, Duration)> {
-        let from = if let Traffic::Datagrams { direction, .. } = self.traffic { direction } else { Direction::Up };
+        let from =
+            if self.traffic.kind() == FlowKind::Datagram { self.traffic.main_direction() } else { Direction::Up };
         self.traffic.interval().filter(|_| self.record.reset.is_none()).map(|_| (from, self.sent_at(self.record.sent)))
     }
 
@@ -77,7 +84,9 @@ impl App {
         let number = self.record.sent;
         self.record.sent += 1;
         let Some(session) = session else { return };
-        if let Traffic::Datagrams { size, .. } = self.traffic {
+        if let Traffic::Elastic { direction, .. } = self.traffic {
+            self.serve(now, clock, direction, session);
+        } else if let Some(size) = self.traffic.datagram_size() {
             let message = [&number.to_be_bytes(), pattern(self.number, number, size - 8)].concat();
             session.send_datagram(clock, self.flow, &message);
         } else {
@@ -89,7 +98,11 @@ impl App {
     /// Reads and writes all that it can at the end that sends in `direction`.
     pub fn serve(&mut self, now: Duration, clock: Time, direction: Direction, session: &mut Session) {
         match self.traffic {
-            Traffic::Datagrams { size, .. } => self.read_datagrams(now, size, session),
+            Traffic::Datagrams { .. } | Traffic::Video { .. } => self.read_datagrams(now, clock, direction, session),
+            Traffic::Elastic { sender, .. } if direction == self.traffic.main_direction() => {
+                self.run_source(now, clock, sender, session)
+            }
+            Traffic::Elastic { sender, .. } => self.run_sink(now, clock, sender, session),
             _ if self.paused && direction != self.traffic.main_direction() => {}
             _ => self.read_stream(now, direction, session),
         }
@@ -107,7 +120,32 @@ impl App {
         }
     }
 
-    fn read_datagrams(&mut self, now: Duration, size: usize, session: &mut Session) {
+    fn run_source(&mut self, now: Duration, clock: Time, sender: Sender, session: &mut Session) {
+        let Some((source, _)) = self.elastic.as_deref_mut() else { return };
+        let mut packet = [0; 1500];
+        while session.receive_datagram(self.flow, &mut packet).is_some() {
+            self.record.messages.extend(source.on_ack(now, &packet));
+        }
+        self.record.slowdowns = source.slowdowns;
+        while let Some(number) = source.poll(now) {
+            packet[..8].copy_from_slice(&number.to_be_bytes());
+            session.send_datagram(clock, self.flow, &packet[..sender.sizes().0]);
+        }
+    }
+
+    fn run_sink(&mut self, now: Duration, clock: Time, sender: Sender, session: &mut Session) {
+        let Some((_, sink)) = self.elastic.as_deref_mut() else { return };
+        let mut number = [0; 8];
+        while session.receive_datagram(self.flow, &mut number).is_some() {
+            sink.on_packet(u64::from_be_bytes(number), false);
+            self.record.advance(now, sender.sizes().1);
+            sink.poll(2).inspect(|ack| session.send_datagram(clock, self.flow, ack));
+        }
+        sink.poll(1).inspect(|ack| session.send_datagram(clock, self.flow, ack));
+    }
+
+    fn read_datagrams(&mut self, now: Duration, clock: Time, end: Direction, session: &mut Session) {
+        let size = self.traffic.datagram_size().unwrap_or_default();
         let mut buffer = vec![0; (size + 1).min(MAX_DATAGRAM)];
         while let Some(len) = session.receive_datagram(self.flow, &mut buffer) {
             let (number, rest) = buffer[..len].split_first_chunk().expect("a datagram was cut short");
@@ -117,6 +155,12 @@ impl App {
                 "datagram {number} of job {} is damaged",
                 self.number
             );
+            if end == self.traffic.main_direction() {
+                continue;
+            }
+            if matches!(self.traffic, Traffic::Video { call: true, .. }) {
+                session.send_datagram(clock, self.flow, &buffer[..len]);
+            }
             self.record.messages.push((number, now - self.sent_at(number)));
             self.record.advance(now, len as u64);
         }

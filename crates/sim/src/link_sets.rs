@@ -62,10 +62,10 @@ pub fn random(seed: u64) -> Vec<Link> {
     (0..count).map(&mut draw).collect()
 }
 
-/// The links' summed rates, less their random loss, in bits a second.
+/// The links' summed rates, less their loss and outages, in bits a second.
 pub fn ceiling(links: &[Link], direction: Direction) -> f64 {
     let ways = links.iter().map(|link| if direction == Direction::Up { &link.up } else { &link.down });
-    ways.map(|way| way.rate.mean() * (1.0 - way.loss)).sum()
+    ways.map(|way| way.rate.mean() * (1.0 - way.loss) * crate::radios::availability(way)).sum()
 }
 
 pub fn round_trip(link: &Link) -> Duration {

@@ -17,6 +17,8 @@ pub struct Record {
     pub sent: u64,
     /// Each message as it arrived: its number, and the time since it was sent.
     pub messages: Vec<(u64, Duration)>,
+    /// How often an elastic sender has reduced its window.
+    pub slowdowns: u64,
 }
 
 impl Record {

@@ -6,7 +6,7 @@ use bond::{CongestionKind, LinkSettings, Options, Policy};
 use channel::Link;
 
 use crate::link_sets::{ceiling, ms, secs};
-use crate::{Direction, Record, Setup, Traffic, World};
+use crate::{Direction, Record, Sender, Setup, Traffic, World};
 
 /// One flow's goodput in bits a second, over the last two thirds of `length`.
 pub fn goodput(setup: Setup, links: &[Link], direction: Direction, length: Duration) -> f64 {
@@ -159,4 +159,64 @@ pub fn against_best(setup: Setup, links: &[Link], length: Duration) -> AgainstBe
     });
     let bond = goodput(setup, links, Direction::Down, length);
     AgainstBest { share: bond / ceiling(links, Direction::Down), gain: bond / best }
+}
+
+#[derive(Debug)]
+pub struct Elastic {
+    /// Bits a second, over the last two thirds of the time.
+    pub goodput: f64,
+    /// The median of what the sender measures.
+    pub round_trip: Duration,
+    pub slowdowns: u64,
+}
+
+/// A download of 30 s inside a datagram flow.
+pub fn elastic(setup: Setup, links: &[Link], sender: Sender) -> Elastic {
+    let mut world = World::settled(setup, links);
+    let (start, job) = (world.now(), world.start(Traffic::Elastic { direction: Direction::Down, sender }));
+    world.run_for(secs(30));
+    let record = world.record(job);
+    Elastic {
+        goodput: record.goodput(start + secs(10)..world.now()),
+        round_trip: record.delay(0.5),
+        slowdowns: record.slowdowns,
+    }
+}
+
+#[derive(Debug)]
+pub struct Video {
+    /// The share of frames that were not whole in time.
+    pub missed: f64,
+    /// Of the frames that became whole.
+    pub p95: Duration,
+    /// All that crossed the links, as a multiple of the video's own IP bytes.
+    pub billed: f64,
+}
+
+/// Sends `video` for 32 s, and judges each frame against `deadline`.
+pub fn video(world: &mut World, video: Traffic, policy: Policy, deadline: Duration) -> Video {
+    let Traffic::Video { parts, call, .. } = video else { panic!("{video:?} is no video") };
+    let carried = |world: &mut World| -> u64 {
+        let links = world.stats(Direction::Up).links;
+        links.iter().map(|link| link.counters.sent_bytes + link.counters.received_bytes).sum()
+    };
+    let (before, job) = (carried(world), world.start_at(crate::Site::MAIN, video, policy));
+    world.run_for(secs(32));
+    let mut frames = vec![(0, Duration::ZERO); (world.record(job).sent / parts) as usize];
+    world.run_for(secs(1));
+    let bytes = carried(world) - before;
+    let record = world.record(job);
+    for &(number, delay) in &record.messages {
+        if let Some((arrived, slowest)) = frames.get_mut((number / parts) as usize) {
+            (*arrived, *slowest) = (*arrived + 1, delay.max(*slowest));
+        }
+    }
+    assert!(frames.iter().all(|&(arrived, _)| arrived <= parts), "a datagram arrived twice");
+    let whole = || frames.iter().filter(|&&(arrived, _)| arrived == parts).map(|&(_, delay)| delay);
+    let own = record.sent * (1 + u64::from(call)) * (crate::traffic::VIDEO_DATAGRAM + channel::UDP_HEADERS) as u64;
+    Video {
+        missed: 1.0 - whole().filter(|&delay| delay <= deadline).count() as f64 / frames.len() as f64,
+        p95: Record::quantile(whole(), 0.95),
+        billed: bytes as f64 / own as f64,
+    }
 }

@@ -83,6 +83,12 @@ fn jitter_keeps_the_order_and_reordering_does_not() {
 }
 
 #[test]
+fn packets_leave_together_at_the_end_of_a_slot() {
+    let arrivals = drain(&mut burst(Config { slot: ms(25), ..roomy(1e6) }, 6));
+    assert_eq!(arrivals.iter().map(|arrival| arrival.1).collect::<Vec<_>>(), [35, 35, 60, 60, 60, 85]);
+}
+
+#[test]
 fn loss_has_its_share_and_run_length() {
     let runs = |config| {
         let mut channel = burst(config, 200_000);
