@@ -10,6 +10,8 @@ const PRECISION: usize = 4;
 const SEARCH_AGAIN_SECONDS: f64 = 30.0;
 /// Rounds in a row in which the largest packets were lost, and none as large arrived.
 const STRIKES: u8 = 3;
+/// Strikes lapse after this many seconds. Otherwise an old one would hide the loss of somewhat smaller packets for ever.
+const STRIKE_SECONDS: f64 = 10.0;
 
 pub(super) struct Mtu {
     pub current: usize,
@@ -76,6 +78,9 @@ impl Mtu {
 
     /// Returns true when even packets of the floor's size vanish.
     pub fn on_lost(&mut self, now: Time, sent_at: Time, size: usize) -> bool {
+        if now.seconds_since(self.struck_at) > STRIKE_SECONDS {
+            (self.strikes, self.struck_size, self.passed_size) = (0, 0, 0);
+        }
         let suspicious = (FLOOR / 2).max(self.struck_size * 15 / 16).max(self.passed_size + 1)..=self.current;
         if !suspicious.contains(&size) || sent_at < self.struck_at {
             return false;
@@ -93,5 +98,18 @@ impl Mtu {
             ..Mtu::new(self.limit, false)
         };
         black_hole
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_loss_of_a_full_packet_does_not_hide_a_black_hole() {
+        let (mut mtu, at) = (Mtu::new(1472, false), |seconds| Time::ZERO.plus_seconds(f64::from(seconds)));
+        mtu.on_lost(at(1), at(1), START);
+        (2..20).for_each(|second| _ = mtu.on_lost(at(second), at(second), 1000));
+        assert_eq!(mtu.current, FLOOR);
     }
 }
