@@ -121,7 +121,8 @@ fn boost_serves_a_new_flow_before_old_ones() {
 #[test]
 fn boost_puts_some_short_flows_on_a_far_link_where_the_default_puts_none() {
     let slowest = |scheduler| {
-        let mut world = World::settled(using(scheduler, Taut), &[even(4.0, 20), even(4.0, 600)]);
+        // The near link is the faster, so that it is not a tie that gives it the download.
+        let mut world = World::settled(using(scheduler, Taut), &[even(5.0, 20), even(4.0, 600)]);
         world.start(Traffic::bulk(Down));
         world.run_for(secs(8));
         let chats = [(); 4].map(|()| world.start(Traffic::Chat { every: ms(200) }));

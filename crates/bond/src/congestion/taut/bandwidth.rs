@@ -17,6 +17,11 @@ const MAX_EXCESS: f64 = 1.0;
 const STANDING_SHARE: f64 = 0.5;
 /// Packets have filled the link if they took this many times as long to arrive as to send, beyond any jitter.
 const SPREAD: f64 = 1.15;
+/// This much jitter may be the sender's own bursts, which blur nothing.
+const OWN_JITTER: Seconds = Seconds(0.003);
+/// A reading's length is uncertain by this many jitters, though at least this share of it is real.
+const BLUR_JITTERS: f64 = 3.0;
+const LEAST_REAL: f64 = 0.25;
 /// A reading of more than this many spans has pauses in it, and says little about the link.
 const LONGEST_READING: f64 = 2.0;
 /// A queue that has stood for this many round trips, and so outlived the sender's reaction, shows a full link too.
@@ -124,7 +129,10 @@ impl Bandwidth {
         let delivered = reading.delivered(loss.tolerated());
         let spread = reading.arriving > SPREAD * reading.sending + STANDING_SHARE * self.target(path);
         if !reading.app_limited || spread && reading.sending < LONGEST_READING * path.reading_spans().0 {
-            self.rate = delivered.max(MIN_RATE);
+            // Jitter blurs a reading, so the rate falls only as far as even the kindest view of it demands.
+            let jitter = Some(path.delay.jitter).filter(|&jitter| jitter > OWN_JITTER).unwrap_or(Seconds::ZERO);
+            let shortest = (reading.arriving - BLUR_JITTERS * jitter).max(LEAST_REAL * reading.arriving);
+            self.rate = self.rate.min((reading.arriving / shortest) * delivered).max(delivered).max(MIN_RATE);
             self.measured |= spread || Seconds::between(since, sent_at) > FULL_AFTER_RTTS * path.rtt;
         } else {
             self.rate = self.rate.max(delivered.min(reading.sent()));
@@ -168,9 +176,11 @@ impl Bandwidth {
         self.peak = self.rate.max((1.0 - elapsed.min(PEAK_GAP) / PEAK_FADES) * self.peak);
     }
 
-    /// Slows to what the link delivers. Returns false if this sender cannot have caused the loss.
-    pub fn back_off(&mut self, path: &Path, loss: &LossClassifier) -> bool {
-        let blameless = |recent: &Reading| recent.app_limited && recent.sent() < BLAMELESS_SHARE * self.rate;
+    /// Slows to what the link delivers. Returns false if this sender is unlikely to have caused the loss: it had less
+    /// to send than it might, and either far less, or the loss is not `persistent` and may be a radio's fade.
+    pub fn back_off(&mut self, path: &Path, loss: &LossClassifier, persistent: bool) -> bool {
+        let blameless =
+            |recent: &Reading| recent.app_limited && (!persistent || recent.sent() < BLAMELESS_SHARE * self.rate);
         let Some(recent) = self.read(path, Time::ZERO).filter(|recent| !blameless(recent)) else { return false };
         self.rate = recent.delivered(loss.tolerated()).max(LOSS_FLOOR * self.rate.min(recent.sent())).max(MIN_RATE);
         true

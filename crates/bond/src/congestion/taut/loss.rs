@@ -21,6 +21,9 @@ const EXCUSED: f64 = 0.01;
 /// The surplus that means congestion: more than a radio's short burst, and more again as the background is higher.
 const ALARM_PACKETS: f64 = 6.0;
 const ALARM_PER_BACKGROUND: f64 = 40.0;
+/// Until there is this much surplus, a run of losses counts for no more. A fade takes one long run, and a full queue or a
+/// policer takes many.
+const FADE_PACKETS: f64 = 2.5;
 
 #[derive(Debug, Default)]
 pub(super) struct LossClassifier {
@@ -66,9 +69,10 @@ impl LossClassifier {
         if sent_at < self.judged_at {
             return false;
         }
-        for count in [&mut self.settled, &mut self.lost, &mut self.surplus] {
-            *count += f64::from(packets);
-        }
+        self.settled += f64::from(packets);
+        self.lost += f64::from(packets);
+        let may_be_fade = !self.slowed && self.surplus <= FADE_PACKETS;
+        self.surplus += if may_be_fade { f64::from(packets).min(FADE_PACKETS) } else { f64::from(packets) };
         if self.surplus <= ALARM_PACKETS + ALARM_PER_BACKGROUND * self.background {
             return false;
         }

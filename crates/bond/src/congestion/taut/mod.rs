@@ -65,6 +65,8 @@ const LONGEST_CALM_ROUND: Seconds = Seconds(0.2);
 const REPEATED_LOSS: Margin = Margin(8.0, Seconds(1.0));
 /// How long that depth is remembered, since a radio link's changes.
 const BUFFER_MEMORY: Seconds = Seconds(20.0);
+/// In round trips: heavy loss that comes again this soon is no passing fade.
+const PERSISTENT_LOSS: Margin = Margin(3.0, Seconds(0.2));
 /// In round trips: a shorter silence was a false alarm, and changes nothing.
 const BRIEF_SILENCE: Margin = Margin(2.0, Seconds(0.1));
 /// After a longer outage than this the route may have changed, and the base delay with it.
@@ -117,6 +119,8 @@ pub(super) struct Taut {
     /// Since the delay was last low, competing has found no cross traffic.
     found_alone: bool,
     slowed_at: Option<Time>,
+    /// When more was last lost than the link's usual loss explains.
+    heavy_loss_at: Option<Time>,
     overflows: u32,
     jumped_at: Option<Time>,
 }
@@ -134,6 +138,7 @@ impl Taut {
             rate_at_low_delay: None,
             found_alone: false,
             slowed_at: None,
+            heavy_loss_at: None,
             overflows: 0,
             jumped_at: None,
         }
@@ -272,7 +277,12 @@ impl Controller for Taut {
             return competition.cubic.on_loss(lost, &[]);
         }
         let congested = self.anchor.is_some() && self.loss.on_lost(lost.now, lost.sent_at, lost.packets);
-        if !congested || !self.bandwidth.back_off(&self.path, &self.loss) {
+        if !congested {
+            return;
+        }
+        let before = self.heavy_loss_at.replace(lost.now);
+        let persistent = before.is_some_and(|at| Seconds::between(at, lost.now) < PERSISTENT_LOSS.over(self.path.rtt));
+        if !self.bandwidth.back_off(&self.path, &self.loss, persistent) {
             return;
         }
         // The queue overflowed before it reached its target, or there is none: a policer.

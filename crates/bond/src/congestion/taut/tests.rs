@@ -140,9 +140,9 @@ fn steady_random_loss_does_not_slow_it() {
 }
 
 #[test]
-fn a_run_of_losses_is_congestion_and_counts_once() {
+fn one_run_of_losses_is_a_fade_and_several_are_congestion_which_counts_once() {
     let mut loss = LossClassifier::default();
-    assert_eq!([6, 1].map(|packets| loss.on_lost(at(1.0), at(0.9), packets)), [false, true]);
+    assert_eq!([30, 3, 3].map(|packets| loss.on_lost(at(1.0), at(0.9), packets)), [false, false, true]);
     assert!(!loss.on_lost(at(1.01), at(0.95), 50), "those were sent before the sender slowed");
 }
 
