@@ -167,7 +167,7 @@ impl Hub {
         });
         *id = pending.session;
         if begins {
-            session.begin(now, pending.limits, self.config.features);
+            session.begin(now, pending.limits, self.config.features, pending.extended);
         }
         session.install(now, pending.keys);
         peer.confirmed = Some((pending.instance, pending.attempt));

@@ -12,6 +12,7 @@
 #![cfg_attr(not(test), forbid(clippy::disallowed_methods, clippy::disallowed_types))]
 
 mod congestion;
+mod deadline;
 mod event;
 mod flow;
 mod handshake;

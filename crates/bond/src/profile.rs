@@ -3,6 +3,7 @@
 
 use crate::LinkSettings;
 
+#[derive(Debug)]
 pub(crate) struct Profile {
     /// Any link that is not slow is preferred to it, and repeats what it holds on becoming healthy.
     pub slow: bool,
@@ -46,6 +47,8 @@ pub(crate) struct Profile {
     pub pads: bool,
     /// Whether data that is not known to be lost is repeated to save time.
     pub hedges: bool,
+    /// Whether lost datagrams are repaired though no rule gives them a deadline.
+    pub repairs_datagrams: bool,
 
     // The rest apply to a session as a whole, which has the profile of the fastest link that it relies on.
     /// A stream's first message waits for the far connection, which may be refused, if it has more bytes than this.
@@ -62,7 +65,7 @@ pub(crate) struct Profile {
     pub least_turn: f64,
     /// The most datagrams that one flow queues, however fresh they are.
     pub queued_datagrams: usize,
-    /// Whether a datagram flow stays on links of like delay to keep its order, or takes every link.
+    /// Whether a datagram flow is placed so as to arrive in order, or takes every link.
     pub orders_datagrams: bool,
     /// Whether readers report their progress after an outage, which spares the peer resending what they have read.
     pub reports_after_outage: bool,
@@ -92,6 +95,7 @@ const BROADBAND: Profile = Profile {
     hurries_response: false,
     pads: true,
     hedges: true,
+    repairs_datagrams: true,
     unconfirmed_bytes: None,
     duplicated_bytes: None,
     copy_headroom: 0,
@@ -127,6 +131,7 @@ const NARROWBAND: Profile = Profile {
     hurries_response: true,
     pads: false,
     hedges: false,
+    repairs_datagrams: false,
     unconfirmed_bytes: Some(160),
     duplicated_bytes: Some(3000),
     copy_headroom: 20,

@@ -80,9 +80,9 @@ impl Router {
             Outcome::Incompatible(versions) => {
                 self.session.announce(Event::Incompatible { oldest: *versions.start(), newest: *versions.end() });
             }
-            Outcome::Accepted { keys, resumed, features, limits, sent } => {
+            Outcome::Accepted { keys, resumed, extended, features, limits, sent } => {
                 if !resumed {
-                    self.session.begin(now, limits, features);
+                    self.session.begin(now, limits, features, extended);
                 }
                 self.session.install(now, keys);
                 self.session.on_handshake_answered(now, link, now.seconds_since(sent), packet.len());

@@ -1,5 +1,7 @@
 //! Everything a driver can choose. The router chooses; its choices reach the hub and apply in both directions.
 
+use std::time::Duration;
+
 use model::{GateKey, Limits, Options, Priority, PublicKey, SecretKey};
 
 /// The most links in one session, counting a TCP carrier as a link of its own.
@@ -54,6 +56,22 @@ pub struct Policy {
     pub links: Option<u8>,
     /// Flows with the same number share one device's fair share. Small numbers are cheaper on the wire.
     pub device: u16,
+    /// How long a datagram is worth delivering, one way, in whole milliseconds. By default that follows from what the
+    /// flow does and from the links' delays.
+    pub deadline: Option<Duration>,
+}
+
+/// A datagram's DSCP and ECN bits, as they stand in its IP header.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TrafficClass(pub u8);
+
+impl TrafficClass {
+    const ECN: u8 = 0b11;
+
+    /// The same with "congestion experienced", if its sender understands that.
+    pub fn marked(self) -> Option<TrafficClass> {
+        (self.0 & Self::ECN != 0).then_some(TrafficClass(self.0 | Self::ECN))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Dropped, FlowId, FlowKind, LinkId, LinkSettings, LinkState, Options, Path, Policy};
+use crate::{Dropped, FlowId, FlowKind, LinkId, LinkSettings, LinkState, Options, Path, Policy, UpDown};
 
 #[derive(Clone, Debug)]
 pub struct LinkStats {
@@ -80,6 +80,38 @@ impl DropCounters {
     }
 }
 
+/// What became of the datagrams of one direction that left their queue, as their sender saw it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DatagramCounters {
+    /// Arrived in time thanks to a resend, a copy or coding.
+    pub repaired: u64,
+    /// Arrived after their deadline.
+    pub late: u64,
+    /// Were given up, and never acknowledged.
+    pub lost: u64,
+    /// Spent on resends, copies and coding, whether needed or not. A rule's replicas do not count.
+    pub repair_bytes: u64,
+}
+
+impl DatagramCounters {
+    /// Whether it can be a later reading than `other`.
+    pub(crate) fn follows(&self, other: &Self) -> bool {
+        self.repaired >= other.repaired
+            && self.late >= other.late
+            && self.lost >= other.lost
+            && self.repair_bytes >= other.repair_bytes
+    }
+}
+
+impl std::ops::AddAssign for DatagramCounters {
+    fn add_assign(&mut self, other: Self) {
+        self.repaired += other.repaired;
+        self.late += other.late;
+        self.lost += other.lost;
+        self.repair_bytes += other.repair_bytes;
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct SessionStats {
     pub reachable: bool,
@@ -99,6 +131,8 @@ pub struct SessionStats {
     pub memory_limited: bool,
     /// Datagrams dropped from full or stale queues.
     pub dropped_datagrams: u64,
+    /// Since the session began. The direction that the peer sends in is as it last reported.
+    pub datagrams: UpDown<DatagramCounters>,
     /// On a hub these are counted in [`crate::Hub::dropped`] instead.
     pub dropped: DropCounters,
 }

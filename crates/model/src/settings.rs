@@ -192,6 +192,8 @@ pub struct LinkSettings {
     pub thrifty: bool,
     /// Wire bytes a day, both directions together, spent on watching the link while it carries nothing.
     pub idle_budget: Option<u64>,
+    /// It has a quota, so nothing is sent on it on the mere chance of being needed.
+    pub metered: bool,
     /// Bit `n` is set when flows with the label `n` may use this link.
     pub labels: u64,
 }
@@ -211,6 +213,7 @@ impl LinkSettings {
             known_rate: UpDown::default(),
             thrifty: false,
             idle_budget: None,
+            metered: false,
             labels: 0,
         }
     }

@@ -87,7 +87,7 @@ impl Rules {
             priority: matching().find_map(|rule| rule.priority).unwrap_or(usual),
             replicate: matching().find_map(|rule| rule.replicate).unwrap_or(false),
             links: self.link_sets.iter().position(|set| Some(set) == links).map(|label| label as u8),
-            device: 0,
+            ..Policy::default()
         })
     }
 }
@@ -165,7 +165,7 @@ mod tests {
             Rule { priority: Some(Priority::Low), replicate: Some(true), block: Some(true), ..Rule::default() },
             Rule { links: Some(vec!["lte*".into()]), ..Rule::default() },
         ]);
-        let policy = Policy { priority: Priority::High, replicate: true, links: Some(1), device: 0 };
+        let policy = Policy { priority: Priority::High, replicate: true, links: Some(1), ..Policy::default() };
         assert_eq!(rules.policy(&udp_to(2)), Some(policy));
         assert_eq!(rules.policy(&udp_to(3)), None);
     }

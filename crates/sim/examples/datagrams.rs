@@ -18,9 +18,12 @@ fn run(trial: &str, setup: Setup, links: &[Link]) -> String {
     let mut world = World::settled(setup, links);
     let start = world.now();
     let load = (trial == "meeting").then(|| [Down, Up].map(|way| world.start(Traffic::bulk(way)))[0]);
-    let (rate, deadline) =
-        if trial == "broadcast" { (ceiling(links, Up) * 2.0 / 3.0, ms(500)) } else { (2e6, ms(200)) };
-    let policy = Policy::default();
+    let (rate, deadline) = if trial == "broadcast" {
+        (ceiling(links, Up) * 2.0 / 3.0, ms(500))
+    } else {
+        (2e6, ms(185) + links.iter().map(link_sets::round_trip).min().unwrap_or_default() / 2)
+    };
+    let policy = Policy { deadline: (trial == "broadcast").then_some(deadline), ..Policy::default() };
     let video = trials::video(&mut world, Traffic::video(Up, rate, trial == "call"), policy, deadline);
     let spent = load.map_or(video.billed, |job| world.record(job).goodput(start..world.now()) / ceiling(links, Down));
     format!("{:.4} {}ms {spent:.3}", video.missed, video.p95.as_millis())

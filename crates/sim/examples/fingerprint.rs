@@ -47,7 +47,8 @@ fn start_traffic(rng: &mut ChaCha8Rng, world: &mut World, site: Site) {
         Traffic::Datagrams { direction, size, every },
     ];
     let (priority, links) = (pick(rng, Priority::ALL), rng.random_bool(0.1).then_some(0));
-    let policy = Policy { priority, replicate: rng.random_bool(0.1), links, device: rng.random_range(0..3) };
+    let policy =
+        Policy { priority, replicate: rng.random_bool(0.1), links, device: rng.random_range(0..3), deadline: None };
     let job = world.start_at(site, pick(rng, &traffic), policy);
     world.run_for(ms(rng.random_range(0..500)));
     if rng.random_bool(0.2) {

@@ -129,15 +129,15 @@ impl App {
         self.record.slowdowns = source.slowdowns;
         while let Some(number) = source.poll(now) {
             packet[..8].copy_from_slice(&number.to_be_bytes());
-            session.send_datagram(clock, self.flow, &packet[..sender.sizes().0]);
+            session.send_classed_datagram(clock, self.flow, &packet[..sender.sizes().0], sender.class());
         }
     }
 
     fn run_sink(&mut self, now: Duration, clock: Time, sender: Sender, session: &mut Session) {
         let Some((_, sink)) = self.elastic.as_deref_mut() else { return };
         let mut number = [0; 8];
-        while session.receive_datagram(self.flow, &mut number).is_some() {
-            sink.on_packet(u64::from_be_bytes(number), false);
+        while let Some((_, class)) = session.receive_classed_datagram(self.flow, &mut number) {
+            sink.on_packet(u64::from_be_bytes(number), class.marked() == Some(class));
             self.record.advance(now, sender.sizes().1);
             sink.poll(2).inspect(|ack| session.send_datagram(clock, self.flow, ack));
         }

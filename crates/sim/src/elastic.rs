@@ -4,6 +4,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use bond::TrafficClass;
+
 /// CUBIC's constants (RFC 9438).
 const BETA: f64 = 0.7;
 const GROWTH: f64 = 0.4;
@@ -28,6 +30,10 @@ pub enum Sender {
 }
 
 impl Sender {
+    pub(crate) fn class(self) -> TrafficClass {
+        TrafficClass(if self == Sender::PlainQuic { 0b10 } else { 0 })
+    }
+
     /// A packet's length, and how much of that is the download.
     pub(crate) fn sizes(self) -> (usize, u64) {
         if self == Sender::Vpn { (1460, 1356) } else { (1400, 1360) }
@@ -43,6 +49,8 @@ struct Sent {
 
 pub(crate) struct Source {
     kind: Sender,
+    /// The download has been asked for.
+    asked: bool,
     window: f64,
     threshold: f64,
     /// The window at the last congestion event, and when growth began after it.
@@ -67,6 +75,7 @@ impl Source {
     pub fn new(kind: Sender) -> Source {
         Source {
             kind,
+            asked: false,
             window: INITIAL_WINDOW,
             threshold: f64::INFINITY,
             plateau: None,
@@ -92,6 +101,9 @@ impl Source {
     /// The number of a packet to send now.
     pub fn poll(&mut self, now: Duration) -> Option<u64> {
         let now = now.as_secs_f64();
+        if !self.asked {
+            return None;
+        }
         let probes = now > self.last_heard + 1.0 + 2.0 * self.rtt;
         if !probes && (self.flight.len() as f64 >= self.window || now < self.next_send) {
             return None;
@@ -110,6 +122,7 @@ impl Source {
     pub fn on_ack(&mut self, now: Duration, ack: &[u8]) -> Option<(u64, Duration)> {
         let word = |at: usize| u64::from_be_bytes(ack[at..at + 8].try_into().expect("eight bytes"));
         let (now, end, signals) = (now.as_secs_f64(), word(0), word(8));
+        self.asked = true;
         let count = end.checked_sub(self.acked)?;
         let newest = self.flight.drain(..count as usize).next_back()?;
         let sample = now - newest.at;
@@ -160,13 +173,19 @@ impl Source {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Sink {
     end: u64,
     missing: BTreeSet<u64>,
     /// Packets lost, overtaken or marked so far.
     signals: u64,
     unanswered: u32,
+}
+
+impl Default for Sink {
+    /// Its first acknowledgement stands for the request.
+    fn default() -> Sink {
+        Sink { end: 0, missing: BTreeSet::new(), signals: 0, unanswered: 1 }
+    }
 }
 
 impl Sink {

@@ -70,6 +70,7 @@ pub fn all() -> Vec<(&'static str, Vec<Link>)> {
         ("obstructed", vec![dish(Recurring { first: 3000, every: 5000, lasting: 1200 }), lte()]),
         ("three-carriers", [40, 90, 150].map(|rtt| lossy(sim(20.0, 6.0, rtt, 0, 10), 0.002, 8)).into()),
         ("overtaking", vec![overtaking(link(60.0, 20.0, 25), 0.03, 10), overtaking(link(20.0, 10.0, 50), 0.01, 24)]),
+        ("far-lossy", vec![lossy(link(10.0, 4.0, 600), 0.01, 5)]),
         (
             "weak-signal",
             vec![

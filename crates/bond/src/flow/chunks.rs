@@ -31,6 +31,13 @@ impl Pool {
         message
     }
 
+    pub fn zeroed_message(&mut self, len: usize) -> Vec<u8> {
+        let mut message = self.message(&[]);
+        message.reserve_exact(len);
+        message.resize(len, 0);
+        message
+    }
+
     pub fn keep_message(&mut self, message: Vec<u8>) {
         if self.messages.len() < 4 * MAX_SPARE && message.capacity() <= SPARE_MESSAGE {
             self.messages.push(message);

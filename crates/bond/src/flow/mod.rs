@@ -4,8 +4,7 @@
 //! taken, so an idle flow holds no credit, and a new one needs no round trip to get some.
 
 mod chunks;
-mod inbox;
-mod outbox;
+mod datagram;
 mod receive;
 mod send;
 mod state;
@@ -13,33 +12,24 @@ mod state;
 use std::ops::{AddAssign, Range, SubAssign};
 
 pub(crate) use chunks::{Pool, SPARE_MESSAGE};
-pub(crate) use inbox::Inbox;
-pub(crate) use outbox::{Outbox, Space};
+pub(crate) use datagram::{Inbox, Outbox, Space, Turn};
 pub(crate) use receive::ReceiveHalf;
 use rustc_hash::FxHashMapSeed;
 pub(crate) use send::SendHalf;
 pub(crate) use state::{Confirmation, Handle, Interest, Setup};
 
-use crate::schedule::Pick;
-use crate::wire::Writer;
 use crate::{FlowId, FlowKind, LinkId, Opening, Policy, ResetCode, Time};
 
 /// What every stream may have outstanding, whatever is left of [`crate::Limits::memory`].
 pub const FLOW_FLOOR: u64 = 16 << 10;
-/// Seconds for which datagrams are marked for reordering after their flow last changed links.
-const SPREAD_SECONDS: f64 = 0.25;
 
 /// Seeded, since the peer chooses half of the keys.
 pub(crate) type FlowTable = FxHashMapSeed<FlowId, Box<Flow>>;
 
-/// The memory that a queued datagram takes.
-fn held(message: &Vec<u8>) -> u64 {
-    message.capacity() as u64 + 64
-}
-
+#[expect(clippy::large_enum_variant, reason = "a flow is boxed already, and streams are the hot path")]
 pub(crate) enum Body {
     Stream(SendHalf, ReceiveHalf),
-    Datagram(Outbox, Inbox),
+    Datagram(Box<Outbox>, Box<Inbox>),
 }
 
 /// Plain data that refers to nothing else. Everything else knows a flow by its [`FlowId`] alone.
@@ -58,17 +48,8 @@ pub(crate) struct Flow {
     pub queued: bool,
     pub report_queued: bool,
     pub timer: Option<Time>,
-    /// The link of its last frame, and when that last changed.
+    /// The link that last took the head of its queue.
     pub last_link: Option<LinkId>,
-    changed_link: Option<Time>,
-}
-
-/// A frame that a flow has written.
-pub(crate) struct Emitted {
-    pub bytes: usize,
-    /// What it covers of a stream.
-    pub offsets: Option<Range<u64>>,
-    pub resent: bool,
 }
 
 impl Flow {
@@ -77,7 +58,7 @@ impl Flow {
         Flow {
             body: match kind {
                 FlowKind::Stream => Body::Stream(SendHalf::default(), ReceiveHalf::default()),
-                FlowKind::Datagram => Body::Datagram(Outbox::default(), Inbox::default()),
+                FlowKind::Datagram => Body::Datagram(Box::default(), Box::default()),
             },
             policy: Policy::default(),
             policy_version: 0,
@@ -91,7 +72,6 @@ impl Flow {
             report_queued: false,
             timer: None,
             last_link: None,
-            changed_link: None,
         }
     }
 
@@ -115,7 +95,7 @@ impl Flow {
         match &self.body {
             Body::Stream(..) if matches!(self.confirmation, Confirmation::Blocking { .. }) => (0, 0),
             Body::Stream(send, _) => (send.fresh(), send.lost()),
-            Body::Datagram(outbox, _) => (outbox.waiting, 0),
+            Body::Datagram(outbox, _) => outbox.backlog(),
         }
     }
 
@@ -160,7 +140,7 @@ impl Flow {
         self.reset = Some((code, self.reset.map_or(after, |(_, before)| before.min(after))));
         match &mut self.body {
             Body::Stream(send, _) => *send = SendHalf::default(),
-            Body::Datagram(outbox, _) => *outbox = Outbox::default(),
+            Body::Datagram(outbox, _) => **outbox = Outbox::default(),
         }
     }
 
@@ -183,30 +163,13 @@ impl Flow {
             && send.outstanding() <= FLOW_FLOOR
     }
 
-    /// Writes one frame for a packet on `link`, if one fits.
-    pub fn emit(
-        &mut self,
-        now: Time,
-        link: LinkId,
-        pick: &Pick,
-        pool: &mut Pool,
-        writer: &mut Writer,
-        space: Space,
-    ) -> Option<Emitted> {
-        let changed_link = if self.last_link.is_some_and(|last| last != link) { Some(now) } else { self.changed_link };
-        let emitted = match &mut self.body {
-            Body::Stream(send, _) => {
-                let (offsets, resent) = send.emit(pick, writer, space.room, space.may_end_packet)?;
-                Emitted { bytes: (offsets.end - offsets.start) as usize, offsets: Some(offsets), resent }
+    /// Whether these offsets may still be needed by the peer.
+    pub fn awaits_ack(&self, offsets: &Range<u64>) -> bool {
+        self.reset.is_none()
+            && match &self.body {
+                Body::Stream(send, _) => !send.is_acked(offsets),
+                Body::Datagram(outbox, _) => !outbox.is_acked(offsets),
             }
-            Body::Datagram(outbox, _) => {
-                let ordered = !pick.sparse && changed_link.is_some_and(|at| now.seconds_since(at) < SPREAD_SECONDS);
-                let bytes = outbox.emit(pool, pick.flow, writer, space, ordered)?.max(1);
-                Emitted { bytes, offsets: None, resent: false }
-            }
-        };
-        (self.last_link, self.changed_link) = (Some(link), changed_link);
-        Some(emitted)
     }
 
     pub fn usage(&self) -> Usage {
@@ -216,7 +179,9 @@ impl Flow {
                 receiving: receive.span().saturating_sub(FLOW_FLOOR),
                 ..Usage::default()
             },
-            Body::Datagram(outbox, inbox) => Usage { outboxes: outbox.held, inboxes: inbox.held, ..Usage::default() },
+            Body::Datagram(outbox, inbox) => {
+                Usage { outboxes: outbox.held(), inboxes: inbox.held(), ..Usage::default() }
+            }
         }
     }
 }

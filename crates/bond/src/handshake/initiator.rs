@@ -26,6 +26,7 @@ pub(crate) enum Outcome {
     Accepted {
         keys: Keys,
         resumed: bool,
+        extended: bool,
         features: u32,
         limits: Limits,
         sent: Time,
@@ -85,6 +86,7 @@ impl Initiator {
         let offer = Offer {
             versions: VERSIONS,
             fast_aes: self.config.fast_aes,
+            extended: true,
             index,
             instance: self.instance,
             attempt: self.made,
@@ -138,7 +140,7 @@ impl Initiator {
             Answer::Accept { version, .. } if !VERSIONS.contains(&version) => {
                 Ok(Outcome::Incompatible(version..=version))
             }
-            Answer::Accept { cipher, resumed, index, features, limits, .. } => {
+            Answer::Accept { cipher, resumed, extended, index, features, limits, .. } => {
                 self.attempts.clear();
                 self.cookies = [None; MAX_LINKS];
                 if !resumed {
@@ -146,7 +148,7 @@ impl Initiator {
                 }
                 let keys = Keys::new(now, cipher, attempt.noise.dangerously_get_raw_split(), local_index, index);
                 let limits = limits.lower(self.config.limits);
-                Ok(Outcome::Accepted { keys, resumed, features, limits, sent: attempt.made })
+                Ok(Outcome::Accepted { keys, resumed, extended, features, limits, sent: attempt.made })
             }
         }
     }

@@ -12,6 +12,8 @@ use crate::{Dropped, Limits};
 pub(crate) struct Offer {
     pub versions: RangeInclusive<u8>,
     pub fast_aes: bool,
+    /// Whether it knows the datagram extension. The answer says whether both ends do.
+    pub extended: bool,
     pub index: u32,
     /// Random at each start of the router. With `attempt`, it orders handshakes without a clock.
     pub instance: u32,
@@ -27,6 +29,7 @@ pub(crate) enum Answer {
         version: u8,
         cipher: Cipher,
         resumed: bool,
+        extended: bool,
         index: u32,
         features: u32,
         limits: Limits,
@@ -46,7 +49,7 @@ fn read_limits(reader: &mut Reader) -> Result<Limits, Dropped> {
 
 impl Offer {
     pub fn write(&self, writer: &mut Writer) {
-        let flags = u8::from(self.fast_aes) | u8::from(self.resume.is_some()) << 1;
+        let flags = u8::from(self.fast_aes) | u8::from(self.resume.is_some()) << 1 | u8::from(self.extended) << 2;
         writer.bytes(&[*self.versions.start(), *self.versions.end(), flags]);
         writer.fixed(self.index.into(), 3);
         writer.fixed(self.instance.into(), 4);
@@ -60,6 +63,7 @@ impl Offer {
         Ok(Offer {
             versions: oldest..=newest,
             fast_aes: flags & 1 != 0,
+            extended: flags & 4 != 0,
             index: reader.fixed(3)? as u32,
             instance: reader.fixed(4)? as u32,
             attempt: reader.varint()?,
@@ -73,8 +77,8 @@ impl Answer {
     pub fn write(&self, writer: &mut Writer) {
         match self {
             Answer::Refuse(versions) => writer.bytes(&[0, *versions.start(), *versions.end()]),
-            Answer::Accept { version, cipher, resumed, index, features, limits } => {
-                writer.bytes(&[*version, *cipher as u8 | u8::from(*resumed) << 1]);
+            Answer::Accept { version, cipher, resumed, extended, index, features, limits } => {
+                writer.bytes(&[*version, *cipher as u8 | u8::from(*resumed) << 1 | u8::from(*extended) << 2]);
                 writer.fixed((*index).into(), 3);
                 writer.varint((*features).into());
                 write_limits(writer, limits);
@@ -92,6 +96,7 @@ impl Answer {
             version,
             cipher: if flags & 1 != 0 { Cipher::Aes256 } else { Cipher::ChaCha20 },
             resumed: flags & 2 != 0,
+            extended: flags & 4 != 0,
             index: reader.fixed(3)? as u32,
             features: reader.narrow()?,
             limits: read_limits(reader)?,

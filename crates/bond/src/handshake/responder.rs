@@ -21,6 +21,7 @@ pub(crate) struct Pending {
     /// Whether the hub held that session when it answered, so that it must not begin it again.
     pub continues: bool,
     pub limits: Limits,
+    pub extended: bool,
     pub instance: u32,
     pub attempt: u64,
     pub made: Time,
@@ -58,7 +59,8 @@ impl Greeted {
         index: u32,
         ephemeral: Ephemeral,
     ) -> Result<Pending, Dropped> {
-        let Offer { fast_aes, instance, attempt, limits: asked, resume, index: remote_index, .. } = self.offer;
+        let Offer { fast_aes, extended, instance, attempt, limits: asked, resume, index: remote_index, .. } =
+            self.offer;
         let version = self.version().ok_or(Dropped::Malformed)?;
         let cipher = if fast_aes && config.fast_aes { Cipher::Aes256 } else { Cipher::ChaCha20 };
         let continues = resume.is_some() && resume == held;
@@ -66,14 +68,22 @@ impl Greeted {
         let resumed = continues || unconfirmed.is_some();
         let resume = resume.filter(|_| resumed);
         let limits = unconfirmed.map_or(asked.lower(config.limits), |pending| pending.limits);
-        let response =
-            self.respond(&Answer::Accept { version, cipher, resumed, index, features: config.features, limits })?;
+        let response = self.respond(&Answer::Accept {
+            version,
+            cipher,
+            resumed,
+            extended,
+            index,
+            features: config.features,
+            limits,
+        })?;
         let (from_router, to_router) = self.noise.dangerously_get_raw_split();
         Ok(Pending {
             keys: Keys::new(now, cipher, (to_router, from_router), index, remote_index),
             session: resume.unwrap_or_else(|| session_id(&self.noise)),
             continues,
             limits,
+            extended,
             instance,
             attempt,
             made: now,

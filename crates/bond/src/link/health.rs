@@ -159,6 +159,7 @@ impl Link {
             return;
         }
         self.health.phase = Phase::Suspect(now);
+        self.sent.oldest_unanswered().inspect(|first| self.risk.on_silence(first.at));
         self.health.probe_now |= self.settings.carrier == Carrier::Udp;
         self.note_delivery(now, false);
         self.write_off(fates);

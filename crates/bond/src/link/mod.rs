@@ -8,6 +8,7 @@ mod mtu;
 mod pace;
 mod received;
 mod recovery;
+mod risk;
 mod sent;
 
 pub(crate) use copies::FrameCopy;
@@ -20,6 +21,7 @@ use self::health::Health;
 use self::lag::Lag;
 use self::mtu::Mtu;
 use self::received::{AckPolicy, Received};
+use self::risk::Risk;
 use self::sent::SentLog;
 use crate::congestion::{self, Controller};
 use crate::profile::Profile;
@@ -64,6 +66,7 @@ pub(crate) struct Link {
     mtu: Mtu,
     health: Health,
     lag: Lag,
+    risk: Risk,
     pub controller: Box<dyn Controller>,
     /// When the pacer was last charged, and the bytes that it then owed. Kept as bytes, since the rate may change.
     pacer: (Time, f64),
@@ -107,6 +110,7 @@ impl Link {
             mtu: initial_mtu(&settings),
             health: Health::default(),
             lag: Lag::new(),
+            risk: Risk::default(),
             controller: congestion::controller(options, &settings, sending_rate(role, settings.known_rate)),
             pacer: (Time::ZERO, 0.0),
             sent_total: 0,

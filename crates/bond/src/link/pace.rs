@@ -2,7 +2,7 @@
 
 use super::{Link, MAX_BURST};
 use crate::schedule::LinkView;
-use crate::{Carrier, LinkState, Time};
+use crate::{Carrier, LinkState, Tier, Time};
 
 /// Bytes a second that no link reaches.
 const UNPACED: f64 = 1e12;
@@ -77,6 +77,7 @@ impl Link {
         // A link that has never been filled is probably faster than it has shown.
         let optimism = if estimate.measured || self.cap().is_some() { 1.0 } else { 4.0 };
         let delay = self.rtt.min() / 2.0 + packet_time / optimism + handicap;
+        let patience = self.patience();
         LinkView {
             id: self.id,
             open: opens_at.is_some_and(|at| at <= now),
@@ -84,6 +85,7 @@ impl Link {
             arrival: delay + queue + 2.0 * self.loss() * self.rtt.smoothed.min(2.0 * self.rtt.min()).min(0.1),
             queue,
             rate: rate * optimism,
+            proven_rate: rate,
             measured: estimate.measured,
             suspect: self.state() == LinkState::Suspect,
             steady: estimate.steady && self.loss() < 0.05,
@@ -93,6 +95,13 @@ impl Link {
             in_flight: self.sent.in_flight,
             behind: self.copies.front().is_some(),
             mtu: self.mtu(),
+            free: self.settings.tier == Tier::Always
+                && self.settings.cost == 0
+                && !self.settings.metered
+                && self.settings.idle_budget.is_none(),
+            profile: self.profile(),
+            patience,
+            odds: self.risk.odds(now, patience),
         }
     }
 }

@@ -59,6 +59,7 @@ impl Link {
         let in_flight = self.sent.in_flight;
         let overhead = usize::from(self.settings.overhead);
         let (mut newest, mut count, mut was_probe) = (None, 0, false);
+        let mut overdue = 0;
         for range in ack.ranges.iter().rev() {
             self.sent.acknowledge(range, &self.rtt, |packet| {
                 let len = packet.size as usize - overhead.min(packet.size as usize);
@@ -67,6 +68,8 @@ impl Link {
                 }
                 self.mtu.on_acked(len);
                 count += 1;
+                overdue +=
+                    u32::from(!packet.carried.is_empty() && (packet.written_off || packet.urgent && packet.requeued));
                 was_probe = packet.written_off && packet.carried.is_empty();
                 fates.extend(packet.carried.drain(..).map(Fate::Arrived));
                 if packet.number == highest {
@@ -77,6 +80,7 @@ impl Link {
         if count == 0 {
             return;
         }
+        self.risk.count(now, count, overdue, 0);
         let bytes = in_flight - self.sent.in_flight;
         if let Some(packet) = &newest {
             let taken = now.seconds_since(packet.at) - self.serialization(packet.size.into());
@@ -124,7 +128,7 @@ impl Link {
         let overhead = usize::from(self.settings.overhead);
         let watch_mtu = probes_mtu(&self.settings);
         let mut lost = Lost { now, packets: 0, sent_at: Time::ZERO, rtt: self.rtt };
-        let mut black_hole = false;
+        let (mut black_hole, mut in_silence) = (false, 0);
         self.sent.detect_losses(now, &self.rtt, |packet| {
             let len = packet.size as usize - overhead.min(packet.size as usize);
             packet.requeue(fates);
@@ -134,10 +138,12 @@ impl Link {
             self.counters.lost_packets += 1;
             self.lost_total += u64::from(packet.size);
             black_hole |= watch_mtu && self.mtu.on_lost(now, packet.at, len);
+            in_silence += u32::from(packet.written_off && !packet.carried.is_empty());
             if !packet.written_off {
                 (lost.packets, lost.sent_at) = (lost.packets + 1, packet.at);
             }
         });
+        self.risk.count(now, lost.packets + in_silence, lost.packets + in_silence, lost.packets);
         if black_hole {
             self.demote();
         }
@@ -161,7 +167,9 @@ impl Link {
         for packet in self.sent.unsettled().filter(|packet| packet.written_off && packet.number >= answered) {
             packet.requeued = false;
             fates.extend(packet.carried.iter().filter_map(|carried| match carried {
-                Carried::Stream(flow, range) => Some(Fate::Recalled(*flow, range.clone())),
+                Carried::Stream(flow, range) | Carried::Datagram(flow, range, _) => {
+                    Some(Fate::Recalled(*flow, range.clone()))
+                }
                 Carried::Notice(_) => None,
             }));
         }
@@ -178,10 +186,14 @@ impl Link {
         });
     }
 
-    fn urgent_due(&self) -> Option<Time> {
+    /// Seconds after which a sparse flow's packet is resent for want of an acknowledgement.
+    pub(super) fn patience(&self) -> f64 {
         let usual = self.rtt.smoothed.min(self.rtt.min() + 0.03) + 2.0 * self.rtt.variation.min(0.01);
-        let patience = usual + self.ack_policy().delay + URGENT_SLACK + 2.0 * self.full_packet() as f64 / self.rate();
-        self.sent.oldest_urgent().map(|at| at.plus_seconds(patience))
+        usual + self.ack_policy().delay + URGENT_SLACK + 2.0 * self.full_packet() as f64 / self.rate()
+    }
+
+    fn urgent_due(&self) -> Option<Time> {
+        self.sent.oldest_urgent().map(|at| at.plus_seconds(self.patience()))
     }
 
     /// Whether a late packet of a sparse flow is worth a second copy.

@@ -25,17 +25,28 @@ const FULL_SHARES: usize = 4;
 pub(crate) enum Notice {
     Open(FlowId),
     Confirm(FlowId),
-    Reset { flow: FlowId, code: ResetCode, after: u64 },
+    Reset {
+        flow: FlowId,
+        code: ResetCode,
+        after: u64,
+    },
     Consumed(FlowId, u64),
     Policy(FlowId),
     Link(LinkId, u64),
     Options,
+    GiveUp(FlowId),
+    Recovered(FlowId, u64),
+    /// A link, and the first and the count of the packets missing on it.
+    Missing(LinkId, u64, u8),
+    Tally,
 }
 
 /// What must be sent again if its packet is lost.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Carried {
     Stream(FlowId, Range<u64>),
+    /// Offsets in the sender's own numbering, and whether this is a resend or a copy of them.
+    Datagram(FlowId, Range<u64>, bool),
     Notice(Notice),
 }
 
@@ -168,6 +179,15 @@ impl SentLog {
 
     pub fn unsettled(&mut self) -> impl Iterator<Item = &mut SentPacket> {
         self.packets.iter_mut().filter(|packet| !packet.settled)
+    }
+
+    /// The packets in `range` that are in doubt. There are none on a link that is known to reorder.
+    pub fn overtaken(&mut self, range: Range<u64>) -> impl Iterator<Item = &mut SentPacket> {
+        let from = if self.reordering == 0.0 { self.from(range.start) } else { self.packets.len() };
+        self.packets
+            .range_mut(from..)
+            .take_while(move |packet| packet.number < range.end)
+            .filter(|packet| !packet.settled)
     }
 
     /// Gives up on all but the newest `kept` packets.

@@ -18,6 +18,8 @@ const SPARSE_BYTES: (f64, f64) = (600.0, 131_072.0);
 /// The share of the bond's rate that one flow can keep up and stay sparse. A device may have four times both.
 const SPARSE_SHARE: f64 = 1.0 / 16.0;
 const DEVICE_FLOWS: f64 = 4.0;
+/// A paced flow's bytes count for this much, so that a call stays ahead of bulk up to a quarter of the bond.
+const PACED_WEIGHT: f64 = 0.25;
 /// A flow that has sent less than this is sparse whatever else its device does.
 const TINY: f64 = 256.0;
 /// Devices beyond this many share turns.
@@ -54,8 +56,6 @@ pub(super) trait Placement: Send {
 
     /// A frame of the last placement was written.
     fn on_sent(&mut self, _bytes: usize) {}
-
-    fn forget(&mut self, _flow: FlowId) {}
 
     fn wants_measured(&self, _session: &dyn SessionView, _link: &LinkView) -> bool {
         false
@@ -114,6 +114,7 @@ struct Entry {
     key: (Owner, Option<u8>),
     /// Its class, while it is queued.
     class: Option<usize>,
+    paced: bool,
     turn_used: f64,
 }
 
@@ -237,6 +238,7 @@ impl<P: Placement> Scheduler for Fair<P> {
         let key = (owner, flow.policy.links);
         let entry = self.entries.entry(flow.id).or_default();
         entry.key = key;
+        entry.paced = session.profile().orders_datagrams && flow.terms.is_some_and(|terms| !terms.elastic);
         entry.bucket.leak(session.now(), session.rate() * SPARSE_SHARE);
         let level = entry.bucket.level;
         let class = match flow.policy.priority {
@@ -260,8 +262,9 @@ impl<P: Placement> Scheduler for Fair<P> {
         let Some(entry) = self.entries.get_mut(&flow) else { return };
         self.placement.on_sent(bytes);
         let bytes = bytes as f64;
+        let counted = if entry.paced { PACED_WEIGHT * bytes } else { bytes };
         entry.bucket =
-            Bucket { level: (entry.bucket.level + bytes).min(2.0 * sparse_limit(session)), at: session.now() };
+            Bucket { level: (entry.bucket.level + counted).min(2.0 * sparse_limit(session)), at: session.now() };
         let (owner, level) = (entry.key.0, entry.bucket.level);
 
         // A turn is a millisecond of the bond, so that fast flows are written out in large pieces.
@@ -277,7 +280,7 @@ impl<P: Placement> Scheduler for Fair<P> {
             waiting.owed = (waiting.owed + bytes * GUARANTEE).min(2.0 * turn.max(9000.0));
         }
 
-        let demoted = class == SPARSE && !self.stays_sparse(session, owner, level, bytes);
+        let demoted = class == SPARSE && !self.stays_sparse(session, owner, level, counted);
         if drained || demoted {
             self.dequeue(flow);
         }
@@ -289,7 +292,6 @@ impl<P: Placement> Scheduler for Fair<P> {
     fn forget(&mut self, flow: FlowId) {
         self.dequeue(flow);
         self.entries.remove(&flow);
-        self.placement.forget(flow);
     }
 
     fn wants_measured(&self, session: &dyn SessionView, link: &LinkView) -> bool {

@@ -17,6 +17,7 @@ pub fn link(id: u8, window_packets: u64, rtt: f64) -> LinkView {
         queue: 0.0,
         arrival: rtt / 2.0,
         rate: window as f64 / rtt,
+        proven_rate: window as f64 / rtt,
         measured: true,
         steady: true,
         suspect: false,
@@ -26,6 +27,10 @@ pub fn link(id: u8, window_packets: u64, rtt: f64) -> LinkView {
         in_flight: 0,
         behind: false,
         mtu: MTU as usize,
+        free: true,
+        patience: rtt,
+        odds: Default::default(),
+        profile: Default::default(),
     }
 }
 
@@ -43,6 +48,7 @@ pub fn flow(id: u64, packets: u64) -> FlowView {
         lost: 0,
         allowed: LinkSet(u64::MAX),
         last_link: None,
+        terms: None,
     }
 }
 
@@ -58,7 +64,7 @@ impl Fixture {
         Fixture { now: Time::ZERO, links: links.into(), flows: flows.into() }
     }
 
-    pub fn offer<'a>(&'a self, link: &'a LinkView, flow: &'a FlowView) -> Offer<'a> {
+    pub(super) fn offer<'a>(&'a self, link: &'a LinkView, flow: &'a FlowView) -> Offer<'a> {
         Offer { session: self, link, flow, sparse: false, share: 1.0 }
     }
 }

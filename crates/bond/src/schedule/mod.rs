@@ -3,13 +3,18 @@
 mod arrival;
 mod boost;
 mod classic;
+mod datagrams;
 mod fair;
 #[cfg(test)]
-mod fixture;
+pub(crate) mod fixture;
 
 use self::fair::Fair;
+use crate::deadline::Terms;
 use crate::profile::Profile;
 use crate::{FlowId, FlowKind, LinkId, Options, Policy, SchedulerKind, Time};
+
+/// A link that loses less than this share of its packets is not worth coding for.
+const WORTH_CODING: f64 = 0.001;
 
 /// A set of links, a bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,6 +40,18 @@ impl FromIterator<LinkId> for LinkSet {
     }
 }
 
+/// What a link has lately done to its packets.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Odds {
+    /// The shares that were lost or overdue, and that were lost while it kept answering.
+    pub trouble: f64,
+    pub loss: f64,
+    /// How many of the latter are lost together.
+    pub run: f64,
+    /// A silence that recurs is about to begin.
+    pub silence_due: bool,
+}
+
 /// A link as a scheduler sees it. Spans are seconds, sizes wire bytes, and rates bytes a second.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LinkView {
@@ -48,6 +65,8 @@ pub(crate) struct LinkView {
     /// When that packet can be expected to have arrived, allowing for loss.
     pub arrival: f64,
     pub rate: f64,
+    /// Less than `rate` until it is measured.
+    pub proven_rate: f64,
     pub measured: bool,
     pub steady: bool,
     /// An answer is overdue.
@@ -60,9 +79,22 @@ pub(crate) struct LinkView {
     /// Copies of frames that other links have sent wait for it.
     pub behind: bool,
     pub mtu: usize,
+    /// Its bytes cost nothing, as far as its settings say.
+    pub free: bool,
+    pub profile: &'static Profile,
+    /// How long it takes to notice that an urgent packet is overdue.
+    pub patience: f64,
+    pub odds: Odds,
 }
 
 impl LinkView {
+    /// Whether a paced flow's datagrams on it are to be coded: it loses some, and is too far for a resend.
+    pub fn needs_coding(&self, terms: &Terms) -> bool {
+        let resend_is_late = self.patience + terms.nearest > terms.deadline;
+        let affordable = terms.speculates && self.profile.hedges && (self.free || terms.ruled);
+        affordable && terms.extended && !terms.elastic && resend_is_late && self.odds.loss > WORTH_CODING
+    }
+
     /// What it carries in a round trip. For a controller that paces, `window` is only a ceiling well above that.
     fn cwnd(&self) -> f64 {
         (self.window as f64).min(self.rate * self.rtt)
@@ -86,6 +118,8 @@ pub(crate) struct FlowView {
     /// The links that its policy, the tiers and their health allow it now.
     pub allowed: LinkSet,
     pub last_link: Option<LinkId>,
+    /// For a datagram flow.
+    pub terms: Option<Terms>,
 }
 
 /// The session, as far as a scheduler may look into it.
@@ -110,9 +144,9 @@ pub(crate) struct Pick {
     pub flow: FlowId,
     /// Whether its lost data goes first, or is left to a faster link.
     pub resend: bool,
-    /// How many of a stream's unsent bytes to pass over, because other links will deliver them first.
+    /// How many of its unsent bytes to pass over, because other links will deliver them first.
     pub skip: u64,
-    /// Worth resending at the first sign of delay, and not worth reordering.
+    /// Worth resending at the first sign of delay.
     pub sparse: bool,
     /// Links that get a copy of the frame. A flow whose policy replicates it gets those copies anyway.
     pub copies: LinkSet,

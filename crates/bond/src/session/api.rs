@@ -3,10 +3,13 @@
 use std::io::IoSlice;
 
 use super::Session;
+use super::flows::Repairs;
 use crate::flow::{Body, Confirmation, Flow, Handle, Interest};
 use crate::link::Notice;
+use crate::settings::Role;
 use crate::{
-    FlowId, FlowKind, FlowStats, MAX_ADDRESS, MAX_DATAGRAM, OpenError, Opening, Peek, Policy, ResetCode, Time,
+    DatagramCounters, FlowId, FlowKind, FlowStats, MAX_ADDRESS, OpenError, Opening, Peek, Policy, ResetCode, Time,
+    TrafficClass, UpDown,
 };
 
 impl Session {
@@ -139,24 +142,23 @@ impl Session {
         self.flows.settle(&mut self.cx, id);
     }
 
-    /// Never blocks: a queue that is full or stale drops its oldest. Longer than [`MAX_DATAGRAM`] is dropped too.
+    /// Never blocks: a queue that is full or stale drops its oldest. Longer than [`crate::MAX_DATAGRAM`] is dropped too.
     pub fn send_datagram(&mut self, now: Time, id: FlowId, data: &[u8]) {
-        self.cx.now = now;
-        let (Some(flow), memory) = (self.flows.table.get_mut(&id), &mut self.flows.memory) else { return };
-        let queued = memory.track(flow, |flow, pool| match &mut flow.body {
-            Body::Datagram(outbox, _) if data.len() <= MAX_DATAGRAM && flow.reset.is_none() => {
-                outbox.push(now, pool.message(data));
-                true
-            }
-            _ => false,
-        });
-        memory.dropped_datagrams += u64::from(!queued);
-        memory.trim_outbox(&self.cx, flow);
-        self.flows.settle(&mut self.cx, id);
+        self.send_classed_datagram(now, id, data, TrafficClass::default());
     }
 
-    /// A buffer shorter than [`MAX_DATAGRAM`] may cut a datagram short.
+    /// As [`Session::send_datagram`]. `class` reaches a peer that knows of classes, perhaps marked for congestion.
+    pub fn send_classed_datagram(&mut self, now: Time, id: FlowId, data: &[u8], class: TrafficClass) {
+        self.cx.now = now;
+        self.flows.send_datagram(&mut self.cx, id, data, class);
+    }
+
+    /// A buffer shorter than [`crate::MAX_DATAGRAM`] may cut a datagram short.
     pub fn receive_datagram(&mut self, id: FlowId, buffer: &mut [u8]) -> Option<usize> {
+        self.receive_classed_datagram(id, buffer).map(|(len, _)| len)
+    }
+
+    pub fn receive_classed_datagram(&mut self, id: FlowId, buffer: &mut [u8]) -> Option<(usize, TrafficClass)> {
         self.flows.edit(&mut self.cx, id, |flow, pool| {
             let Body::Datagram(_, inbox) = &mut flow.body else { return None };
             let len = inbox.pop(pool, buffer);
@@ -170,6 +172,12 @@ impl Session {
     /// [`crate::SessionStats::dropped_datagrams`], without a walk of every flow.
     pub fn dropped_datagrams(&self) -> u64 {
         self.flows.memory.dropped_datagrams
+    }
+
+    /// [`crate::SessionStats::datagrams`], likewise.
+    pub fn datagram_counters(&self) -> UpDown<DatagramCounters> {
+        let Repairs { own, peer, .. } = self.flows.repairs;
+        if self.cx.role == Role::Router { UpDown { up: own, down: peer } } else { UpDown { up: peer, down: own } }
     }
 
     pub fn flow_stats(&self) -> impl Iterator<Item = FlowStats> + '_ {

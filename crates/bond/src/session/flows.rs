@@ -12,13 +12,22 @@ use super::queue::SendQueue;
 use crate::flow::{Body, Confirmation, FLOW_FLOOR, Flow, FlowTable, Handle, Interest, Pool, SendHalf, Setup};
 use crate::link::Notice;
 use crate::ranges::RangeSet;
-use crate::wire::{DatagramHead, StreamHead};
-use crate::{Dropped, Event, FlowId, FlowKind, Opening, Options, Policy, ResetCode, Time};
+use crate::wire::StreamHead;
+use crate::{DatagramCounters, Dropped, Event, FlowId, FlowKind, Opening, Options, Policy, ResetCode, Time};
+use model::time::earliest;
 
 /// Seconds that a reader has to take the last datagrams of a flow that the peer has reset. A stream's has no limit.
 const LINGER: f64 = 5.0;
 /// A session counts as having traffic for this many seconds after the last.
 pub(super) const TRAFFIC_LINGERS: f64 = 2.0;
+
+/// What has become of each end's datagrams, and what the peer was last told of this end's.
+#[derive(Default)]
+pub(super) struct Repairs {
+    pub own: DatagramCounters,
+    pub peer: DatagramCounters,
+    pub told: (DatagramCounters, Time),
+}
 
 pub(super) struct Flows {
     pub table: FlowTable,
@@ -29,6 +38,7 @@ pub(super) struct Flows {
     pub timers: BTreeSet<(Time, FlowId)>,
     pub queue: SendQueue,
     pub memory: Memory,
+    pub repairs: Repairs,
     pub last_traffic: Option<Time>,
 }
 
@@ -41,6 +51,7 @@ impl Flows {
             timers: BTreeSet::new(),
             queue: SendQueue::new(options),
             memory: Memory::default(),
+            repairs: Repairs::default(),
             last_traffic: None,
         }
     }
@@ -120,7 +131,10 @@ impl Flows {
         }
         let timer = match &flow.body {
             Body::Datagram(..) if flow.reset.is_some() => flow.timer.or(Some(cx.now.plus_seconds(LINGER))),
-            Body::Datagram(_, inbox) => inbox.deadline(),
+            // Waking early now and then costs less than moving the timer for every datagram.
+            Body::Datagram(outbox, inbox) => {
+                earliest(outbox.review_at, inbox.deadline()).map(|due| due.min(flow.timer.unwrap_or(due)))
+            }
             Body::Stream(..) => None,
         };
         if timer != flow.timer {
@@ -180,11 +194,15 @@ impl Flows {
             if let Some((code, _)) = self.table.get(&id).and_then(|flow| flow.reset) {
                 self.abort(cx, id, code);
             }
-            self.edit(cx, id, |flow, _| {
-                if let Body::Datagram(_, inbox) = &mut flow.body {
-                    inbox.release_due(now);
-                }
-            });
+            if let Some(flow) = self.table.get_mut(&id) {
+                flow.timer = None;
+                self.memory.track(flow, |flow, _| {
+                    if let Body::Datagram(_, inbox) = &mut flow.body {
+                        inbox.release_due(now);
+                    }
+                });
+            }
+            self.edit_outbox(cx, id, |_, _, _| {});
         }
         if self.outage_ends(cx).is_some_and(|due| due <= now) {
             self.abort_all(cx);
@@ -222,7 +240,7 @@ impl Flows {
     }
 
     /// Makes sure that a flow that a frame names exists, unless it is over or cannot be. Any frame may come first.
-    fn admit(&mut self, cx: &mut Context, id: FlowId, kind: FlowKind) -> bool {
+    pub fn admit(&mut self, cx: &mut Context, id: FlowId, kind: FlowKind) -> bool {
         match self.table.get(&id).map(|flow| flow.kind()) {
             Some(known) if known == kind => return true,
             Some(_) => self.abort(cx, id, ResetCode::VIOLATION),
@@ -296,21 +314,15 @@ impl Flows {
         Ok(())
     }
 
-    pub fn on_datagram(&mut self, cx: &mut Context, head: &DatagramHead, data: &[u8]) {
-        self.last_traffic = Some(cx.now);
-        if self.admit(cx, head.flow, FlowKind::Datagram)
-            && let Some(flow) = self.table.get_mut(&head.flow)
-        {
-            self.memory.store_datagram(cx, flow, head, data);
-            self.settle(cx, head.flow);
-        }
-    }
-
     pub fn on_reset(&mut self, cx: &mut Context, id: FlowId, code: ResetCode, after: u64) {
         if after > 0 {
             self.admit(cx, id, FlowKind::Stream);
         } else {
             self.note_peer_flow(cx, id);
+        }
+        // The time for which the flow lingers starts with the first reset.
+        if let Some(due) = self.table.get_mut(&id).and_then(|flow| flow.timer.take_if(|_| flow.reset.is_none())) {
+            self.timers.remove(&(due, id));
         }
         self.edit(cx, id, |flow, _| flow.on_reset(code, after));
     }

@@ -15,7 +15,7 @@ use super::memory::datagram_budget;
 use crate::flow::Usage;
 use crate::keyring::{Cipher, Keyring, Keys};
 use crate::settings::Role;
-use crate::wire::{Ack, Control, DatagramHead, Frame, Header, LinkUpdate, Reader, StreamHead, TAG, Writer};
+use crate::wire::{self, Ack, Control, DatagramHead, Frame, Header, LinkUpdate, Reader, StreamHead, TAG, Writer};
 use crate::*;
 
 const STEPS: usize = 2500;
@@ -48,7 +48,7 @@ impl Fuzz {
             victim.add_link(now, LinkSettings::new("wan")).unwrap();
             victim.add_link(now, LinkSettings::iridium("ppp")).unwrap();
         }
-        victim.begin(now, LIMITS, 0);
+        victim.begin(now, LIMITS, 0, true);
         victim.install(now, Keys::new(now, Cipher::Aes256, ([1; 32], [2; 32]), 1, 2));
         let mut keys = Keyring::default();
         keys.install(now, Keys::new(now, Cipher::Aes256, ([2; 32], [1; 32]), 2, 1));
@@ -106,7 +106,14 @@ impl Fuzz {
 
     fn policy(&mut self) -> Policy {
         let (priority, device) = (self.pick(Priority::ALL), self.number(3) as u16);
-        Policy { priority, replicate: self.rng.random(), links: self.maybe(2).map(|label| label as u8), device }
+        let deadline = self.maybe(70_000).map(Duration::from_millis);
+        Policy {
+            priority,
+            deadline,
+            replicate: self.rng.random(),
+            links: self.maybe(2).map(|label| label as u8),
+            device,
+        }
     }
 
     fn opening(&mut self, kind: FlowKind) -> Opening {
@@ -116,6 +123,7 @@ impl Fuzz {
 
     fn settings(&mut self) -> LinkSettings {
         LinkSettings {
+            metered: self.rng.random(),
             name: "é".repeat(self.rng.random_range(0..40)),
             carrier: self.pick(Carrier::ALL),
             tier: self.pick(Tier::ALL),
@@ -135,7 +143,7 @@ impl Fuzz {
         let flow = self.flow();
         self.version += 1;
         let version = if self.rng.random_ratio(1, 500) { self.number(9) } else { self.version };
-        match self.rng.random_range(0..24) {
+        match self.rng.random_range(0..26) {
             0..=7 => {
                 let kind = self.kind(flow);
                 Control::Open { flow, opening: self.rng.random_ratio(19, 20).then(|| self.opening(kind)) }
@@ -162,6 +170,13 @@ impl Fuzz {
             }
             20 => Control::Challenge(self.rng.random()),
             21 => Control::Response(self.rng.random()),
+            22 => Control::GiveUp { flow, below: self.version + self.number(50) },
+            24 => Control::Missing {
+                link: LinkId(self.rng.random_range(0..80)),
+                first: self.number(500),
+                count: self.rng.random(),
+            },
+            23 => Control::Recovered { flow, number: self.number(20) },
             _ => Control::Report { capacity: self.number(1 << 30), full: self.rng.random() },
         }
     }
@@ -190,7 +205,16 @@ impl Fuzz {
             let total = self.pick(&[wanted, 3000, MAX_DATAGRAM]);
             let fragment = self.rng.random::<bool>().then(|| (self.rng.random_range(0..=total - wanted), total));
             let number = self.version + self.number(50);
-            DatagramHead { flow, number, ordered: self.rng.random(), fragment }.write(writer, room, wanted, false)
+            let role = self.pick(&[wire::Role::Plain, wire::Role::Coded, wire::Role::Parity]);
+            DatagramHead {
+                role,
+                flow,
+                number,
+                ordered: self.rng.random(),
+                class: crate::TrafficClass(self.rng.random()),
+                fragment,
+            }
+            .write(writer, room, wanted, false)
         };
         writer.bytes(&BYTES[..len.unwrap_or(0)]);
     }

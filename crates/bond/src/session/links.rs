@@ -153,9 +153,14 @@ impl Links {
             Carried::Stream(flow, _) => {
                 flows.table.get(flow).is_some_and(|flow| cx.selection.allowed(flow.policy.links).contains(idle.id))
             }
+            // A paced flow leaves links idle all the time, and has its own hedging.
+            Carried::Datagram(flow, ..) => flows.table.get(flow).is_some_and(|flow| {
+                cx.selection.allowed(flow.policy.links).contains(idle.id)
+                    && cx.terms(flow).is_some_and(|terms| terms.elastic && idle.delay <= terms.farthest)
+            }),
             Carried::Notice(_) => cx.selection.takes_notices(idle),
         };
-        let mut left = packets;
+        let (mut left, mut fates) = (packets, Vec::new());
         for slow in cx.selection.views.iter().filter(|slow| slow.arrival > idle.arrival && slow.in_flight > 0) {
             let link = &mut self[slow.id];
             // On a link that loses packets, one that should have arrived may be lost, which takes the way back to learn.
@@ -167,16 +172,17 @@ impl Links {
             {
                 let repeated = packet.requeued || packet.copied;
                 if !repeated && !packet.carried.is_empty() && packet.carried.iter().all(may_move) {
-                    packet.requeue(&mut cx.fates);
+                    packet.requeue(&mut fates);
                     left -= 1;
                 }
             }
         }
+        cx.fates.append(&mut fates);
         self.apply_fates(cx, flows);
         left < packets
     }
 
-    /// Passes on what has become of sent packets to the streams and notices that they carried.
+    /// Passes on what has become of sent packets to the flows and notices that they carried.
     pub fn apply_fates(&mut self, cx: &mut Context, flows: &mut Flows) {
         let mut fates = std::mem::take(&mut cx.fates);
         let mut queue = fates.drain(..).peekable();
@@ -193,14 +199,31 @@ impl Links {
                     flows.edit_sending(cx, id, |send, pool| send.on_acked(pool, range));
                 }
                 Fate::Again(Carried::Stream(id, range)) => flows.edit_sending(cx, id, |send, _| send.on_lost(range)),
-                Fate::Recalled(id, range) => flows.edit_sending(cx, id, |send, _| send.recall(range)),
+                Fate::Arrived(Carried::Datagram(id, mut range, resent)) => {
+                    while let Some(Fate::Arrived(Carried::Datagram(same, next, alike))) = queue.peek()
+                        && (*same, next.start, *alike) == (id, range.end, resent)
+                    {
+                        range.end = next.end;
+                        queue.next();
+                    }
+                    let now = cx.now;
+                    flows.edit_outbox(cx, id, |outbox, pool, terms| outbox.on_acked(now, pool, terms, range, resent));
+                }
+                Fate::Again(Carried::Datagram(id, range, _)) => {
+                    flows.edit_outbox(cx, id, |outbox, pool, _| outbox.on_lost(pool, range));
+                }
+                Fate::Recalled(id, range) => {
+                    if !flows.edit_outbox(cx, id, |outbox, _, _| outbox.recall(range.clone())) {
+                        flows.edit_sending(cx, id, |send, _| send.recall(range));
+                    }
+                }
                 Fate::Arrived(Carried::Notice(Notice::Open(id))) => {
                     flows.edit(cx, id, |flow, _| flow.setup = Setup::Open);
                 }
                 Fate::Arrived(Carried::Notice(Notice::Link(id, version))) => {
                     self[id].introduced |= version >= self[id].born;
                 }
-                Fate::Arrived(Carried::Notice(_)) => {}
+                Fate::Arrived(Carried::Notice(_)) | Fate::Again(Carried::Notice(Notice::Missing(..))) => {}
                 // A new link that is not healthy is being probed, and each probe carries its settings anyway.
                 Fate::Again(Carried::Notice(Notice::Link(id, version)))
                     if self[id].born == version && !self[id].is_healthy() => {}

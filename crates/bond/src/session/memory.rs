@@ -1,19 +1,13 @@
 //! The memory that a session's flows hold, and how much more each may take.
 
 use super::context::Context;
-use crate::flow::{Body, FLOW_FLOOR, Flow, Handle, Pool, SPARE_MESSAGE, Usage};
-use crate::wire::DatagramHead;
+use crate::flow::{Body, FLOW_FLOOR, Flow, Handle, Pool, Usage};
 use crate::{Limits, Time};
 
 /// Unsent data that keeps the links fed between two visits of the driver: seconds of the bond, within these bytes.
 const FEED_SECONDS: f64 = 0.004;
 const FEED_BYTES: (f64, f64) = (65_536.0, 524_288.0);
 const MIN_WINDOW: f64 = 262_144.0;
-/// A datagram is dropped after waiting this many seconds and a round trip, or this long with no link at all.
-const DATAGRAM_WAIT: f64 = 0.06;
-const DATAGRAM_WAIT_UNLINKED: f64 = 3.0;
-/// This many of a flow's newest datagrams are kept whatever their age.
-const KEPT_DATAGRAMS: usize = 3;
 
 #[derive(Default)]
 pub(super) struct Memory {
@@ -62,39 +56,5 @@ impl Memory {
         } else {
             (unsent_room.min(credit) as usize, credit < unsent_room && budget < window)
         }
-    }
-
-    /// Drops a flow's oldest unsent datagrams while they are too many or too old.
-    pub fn trim_outbox(&mut self, cx: &Context, flow: &mut Flow) {
-        let link = cx.selection.views.iter().find(|view| Some(view.id) == flow.last_link).or(cx.selection.best());
-        let patience = link.map_or(DATAGRAM_WAIT_UNLINKED, |link| {
-            DATAGRAM_WAIT + 2.0 * link.delay + if link.measured { 0.0 } else { 0.5 }
-        });
-        let stale = cx.now.minus_seconds(patience);
-        let free = datagram_budget(&cx.limits).saturating_sub(self.usage.outboxes - flow.usage().outboxes);
-        self.dropped_datagrams += self.track(flow, |flow, pool| {
-            let Body::Datagram(outbox, _) = &mut flow.body else { return 0 };
-            let before = outbox.len();
-            while (outbox.held > free / 2
-                || outbox.len() > cx.selection.profile.queued_datagrams
-                || outbox.len() > KEPT_DATAGRAMS && outbox.oldest().is_some_and(|at| at < stale))
-                && outbox.drop_oldest(pool)
-            {}
-            (before - outbox.len()) as u64
-        });
-    }
-
-    /// Stores a datagram from the peer, if the flow then holds no more than half of what the others leave.
-    pub fn store_datagram(&mut self, cx: &Context, flow: &mut Flow, head: &DatagramHead, data: &[u8]) {
-        let free = datagram_budget(&cx.limits).saturating_sub(self.usage.inboxes - flow.usage().inboxes);
-        self.dropped_datagrams += self.track(flow, |flow, pool| {
-            let most = (free / 2).checked_sub(SPARE_MESSAGE as u64);
-            let (Body::Datagram(_, inbox), Some(most)) = (&mut flow.body, most) else { return 1 };
-            let fits = inbox.make_room(head, data.len(), most);
-            if fits {
-                inbox.insert(cx.now, pool, head, data);
-            }
-            u64::from(!fits)
-        });
     }
 }

@@ -5,6 +5,7 @@
 
 mod api;
 mod context;
+mod datagrams;
 mod flows;
 #[cfg(test)]
 mod fuzz;
@@ -50,6 +51,7 @@ impl Session {
                 role,
                 now,
                 limits,
+                extended: false,
                 options,
                 options_version: u64::from(role == Role::Router),
                 selection: Default::default(),
@@ -69,9 +71,10 @@ impl Session {
     }
 
     /// Starts a new session. A router keeps its links, and the flows opened before its first handshake.
-    pub(crate) fn begin(&mut self, now: Time, limits: Limits, features: u32) {
+    pub(crate) fn begin(&mut self, now: Time, limits: Limits, features: u32, extended: bool) {
         let Session { cx, links, flows, .. } = self;
-        (cx.now, cx.limits, cx.selection.began) = (now, limits, now);
+        (cx.now, cx.limits, cx.selection.began, cx.extended) = (now, limits, now, extended);
+        flows.repairs = Default::default();
         if self.handshakes > 0 {
             flows.abort_all(cx);
             (cx.notices, self.keyring, flows.peer_flows) = Default::default();
@@ -210,6 +213,7 @@ impl Session {
             out_of_order: 0,
             memory_limited: memory.limited_at.is_some_and(|at| now.seconds_since(at) < TRAFFIC_LINGERS),
             dropped_datagrams: memory.dropped_datagrams,
+            datagrams: self.datagram_counters(),
             dropped: DropCounters::default(),
         };
         for flow in self.flows.table.values() {

@@ -3,11 +3,11 @@
 use super::context::Context;
 use super::flows::Flows;
 use super::links::Links;
-use crate::flow::{Body, Setup, Space};
+use crate::flow::{Body, Setup, Space, Turn};
 use crate::link::{Carried, FrameCopy, Notice, SentPacket};
 use crate::schedule::{LinkSet, LinkView, Pick};
 use crate::wire::{Control, Frame, SHORT_HEADER, TAG, Writer};
-use crate::{FlowKind, LinkId};
+use crate::{FlowKind, LinkId, Opening};
 
 /// Seconds after which a copy is not worth sending.
 const STALE_COPY: f64 = 10.0;
@@ -95,13 +95,21 @@ impl PacketBuilder<'_> {
             }
             link.report_sent = report;
         }
+        let (own, (told, at)) = (self.flows.repairs.own, self.flows.repairs.told);
+        let due = own != told && now.seconds_since(at) > link.profile().report_interval;
+        if due && self.cx.extended && !link.standby && self.writer.room() > 64 && self.write_notice(Notice::Tally) {
+            self.flows.repairs.told = (own, now);
+        }
     }
 
     /// Writes the frame that states what `notice` is about as it now stands. Returns false if that does not fit.
     fn write_notice(&mut self, mut notice: Notice) -> bool {
         let control = match &mut notice {
             Notice::Open(id) => match self.flows.table.get(id).map(|flow| &flow.setup) {
-                Some(Setup::Opening(opening)) => Control::Open { flow: *id, opening: Some(opening.clone()) },
+                Some(Setup::Opening(opening)) => Control::Open {
+                    flow: *id,
+                    opening: Some(Opening { policy: self.cx.for_peer(opening.policy), ..opening.clone() }),
+                },
                 _ => return true,
             },
             Notice::Confirm(id) => Control::Confirm(*id),
@@ -115,7 +123,9 @@ impl PacketBuilder<'_> {
                 Control::Consumed { flow: *id, offset: *offset }
             }
             Notice::Policy(id) => match self.flows.table.get(id) {
-                Some(flow) => Control::Policy { flow: *id, version: flow.policy_version, policy: flow.policy },
+                Some(flow) => {
+                    Control::Policy { flow: *id, version: flow.policy_version, policy: self.cx.for_peer(flow.policy) }
+                }
                 None => return true,
             },
             Notice::Link(id, version) => {
@@ -123,6 +133,15 @@ impl PacketBuilder<'_> {
                 Control::Link(Box::new(self.links[*id].update()))
             }
             Notice::Options => Control::Options { version: self.cx.options_version, options: self.cx.options },
+            Notice::GiveUp(id) => {
+                let Some(flow) = self.flows.table.get_mut(id) else { return true };
+                let Body::Datagram(outbox, _) = &mut flow.body else { return true };
+                flow.report_queued = false;
+                Control::GiveUp { flow: *id, below: outbox.tell_give_up() }
+            }
+            &mut Notice::Recovered(flow, number) => Control::Recovered { flow, number },
+            &mut Notice::Missing(link, first, count) => Control::Missing { link, first, count },
+            Notice::Tally => Control::Tally(self.flows.repairs.own),
         };
         let fits = control.write(&mut self.writer);
         self.record.carried.extend(fits.then_some(Carried::Notice(notice)));
@@ -164,9 +183,9 @@ impl PacketBuilder<'_> {
         let most = link.mtu() - SHORT_HEADER - TAG;
         while let Some(copy) = link.copies.front() {
             let wanted = match &copy.carried {
-                Some(Carried::Stream(id, range)) => self.flows.table.get(id).is_some_and(
-                    |flow| matches!(&flow.body, Body::Stream(send, _) if flow.reset.is_none() && !send.is_acked(range)),
-                ),
+                Some(Carried::Stream(id, range) | Carried::Datagram(id, range, _)) => {
+                    self.flows.table.get(id).is_some_and(|flow| flow.awaits_ack(range))
+                }
                 _ => true,
             };
             if wanted && copy.frame.len() <= most && self.cx.now.seconds_since(copy.made) < STALE_COPY {
@@ -174,6 +193,9 @@ impl PacketBuilder<'_> {
                     break;
                 }
                 self.writer.bytes(&copy.frame);
+                if let Some(Carried::Datagram(_, range, true)) = &copy.carried {
+                    self.flows.repairs.own.repair_bytes += range.end - range.start;
+                }
                 self.record.carried.extend(copy.carried.clone());
                 (self.record.copied, self.ack_eliciting) = (true, true);
             }
@@ -198,24 +220,37 @@ impl PacketBuilder<'_> {
         let (start, room) = (writer.len(), writer.room().min(most));
         let space = Space { room, most, may_end_packet: copies.is_empty() && room == writer.room() };
 
-        let emitted = flows.memory.track(flow, |flow, pool| flow.emit(now, link.id, pick, pool, writer, space))?;
-        let carried = emitted.offsets.map(|offsets| Carried::Stream(id, offsets));
+        let (terms, replicated) = (cx.terms(flow), flow.policy.replicate);
+        let emitted = flows.memory.track(flow, |flow, pool| match (&mut flow.body, &terms) {
+            (Body::Stream(send, _), _) => send.emit(pick, writer, space.room, space.may_end_packet),
+            (Body::Datagram(outbox, _), terms) => {
+                outbox.emit(&Turn { now, terms: terms.as_ref()?, link, pick }, pool, writer, space)
+            }
+        });
+        let (offsets, resent) = emitted?;
+        let bytes = offsets.end - offsets.start;
+        if pick.skip == 0 {
+            flow.last_link = Some(link.id);
+        }
+        let carried = |again| match terms {
+            None => Some(Carried::Stream(id, offsets.clone())),
+            Some(terms) => terms.repairs.then(|| Carried::Datagram(id, offsets.clone(), again)),
+        };
         for view in selection.views.iter().filter(|view| copies.contains(view.id)) {
             let pool = &mut flows.memory.pool;
             let copy =
-                FrameCopy { frame: pool.message(&writer.written()[start..]), carried: carried.clone(), made: now };
+                FrameCopy { frame: pool.message(&writer.written()[start..]), carried: carried(!replicated), made: now };
             links[view.id].copies.push(pool, copy, view.rate);
         }
-        if emitted.resent {
-            links[link.id].counters.resent_bytes += emitted.bytes as u64;
-        }
-        if flow.kind() == FlowKind::Datagram {
-            flows.memory.trim_outbox(cx, flow);
+        if resent {
+            links[link.id].counters.resent_bytes += bytes;
         }
         flows.last_traffic = Some(now);
-        flows.queue.on_sent(cx, &mut flows.table, id, emitted.bytes);
-        flows.settle(cx, id);
-        self.record.carried.extend(carried);
+        flows.queue.on_sent(cx, &mut flows.table, id, bytes as usize);
+        if !flows.edit_outbox(cx, id, |_, _, _| {}) {
+            flows.settle(cx, id);
+        }
+        self.record.carried.extend(carried(resent));
         self.ack_eliciting = true;
         Some(())
     }

@@ -83,6 +83,7 @@ impl SessionView for Snapshot<'_> {
             lost,
             allowed: self.cx.selection.allowed(flow.policy.links),
             last_link: flow.last_link,
+            terms: self.cx.terms(flow),
         })
     }
 

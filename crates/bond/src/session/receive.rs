@@ -1,15 +1,19 @@
 //! Opening data packets and acting on their frames.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 
 use super::Session;
-use crate::link::Report;
+use crate::link::{Notice, Report};
 use crate::settings::Role;
 use crate::wire::{Control, Frame, Header, Reader};
 use crate::{Dropped, Event, LinkId, MAX_PACKET, Path, Time};
 
 /// New options may reschedule every flow, so a hub takes them at most once in this many seconds.
 const OPTIONS_SECONDS: f64 = 0.25;
+/// A loss that holds up an ordered flow is also reported over the best link, if that saves this many seconds.
+const SHORTCUT: f64 = 0.008;
 
 impl Session {
     /// `path` is where a hub received it.
@@ -57,6 +61,10 @@ impl Session {
             }
             link.address.on_packet(path, len);
         }
+        let skipped = link.received.expected()..header.number;
+        if !skipped.is_empty() && frames.iter().any(|frame| matches!(frame, Frame::Datagram(head, _) if head.ordered)) {
+            self.report_missing(id, skipped);
+        }
         let (mut ack_eliciting, mut hurry, mut outcome) = (false, false, Ok(()));
         for frame in frames {
             ack_eliciting |= !matches!(frame, Frame::Ack(_) | Frame::Control(Control::Report { .. }));
@@ -78,6 +86,15 @@ impl Session {
             self.links.announce_states(&mut self.cx, &mut self.flows);
         }
         outcome
+    }
+
+    fn report_missing(&mut self, id: LinkId, skipped: Range<u64>) {
+        let (cx, way_back) = (&mut self.cx, self.links[id].rtt.min() / 2.0);
+        let sooner = cx.selection.best().is_some_and(|best| best.id != id && best.delay + SHORTCUT < way_back);
+        if sooner && cx.extended && !cx.notices.is_full(&cx.limits) {
+            let count = u8::try_from(skipped.end - skipped.start).unwrap_or(u8::MAX);
+            cx.notices.push(Notice::Missing(id, skipped.start, count));
+        }
     }
 
     /// After an error the packet is not acknowledged, and so comes again; every frame can be repeated safely.
@@ -121,6 +138,19 @@ impl Session {
                 self.adopt_options(version, options);
             }
             Control::Report { capacity, full } => links[link].peer_report = Report { at: cx.now, capacity, full },
+            Control::GiveUp { flow, below } => flows.on_give_up(cx, flow, below),
+            Control::Recovered { flow, number } => {
+                let now = cx.now;
+                flows.edit_outbox(cx, flow, |outbox, pool, terms| outbox.on_recovered(now, pool, terms, number));
+            }
+            Control::Missing { link, first, count } if links.get(link).is_some() => {
+                links[link]
+                    .sent
+                    .overtaken(first..first + u64::from(count))
+                    .for_each(|packet| packet.requeue(&mut cx.fates));
+                links.apply_fates(cx, flows);
+            }
+            Control::Tally(tally) if tally.follows(&flows.repairs.peer) => flows.repairs.peer = tally,
             // What this end's peer has no right to say, or has said before.
             _ => {}
         }

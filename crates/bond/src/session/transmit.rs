@@ -5,7 +5,7 @@ use super::packet::{Load, PacketBuilder};
 use crate::link::{Link, SentPacket};
 use crate::schedule::LinkView;
 use crate::wire::{Header, TAG, Writer};
-use crate::{LinkId, LinkState, Tier, Time, Transmit};
+use crate::{LinkId, LinkState, Time, Transmit};
 use model::time::earliest;
 
 impl Session {
@@ -90,9 +90,7 @@ impl Session {
     }
 
     fn wants_padding(&self, view: &LinkView) -> bool {
-        let link = &self.links[view.id];
-        let free = link.settings.tier == Tier::Always && link.settings.cost == 0 && link.settings.idle_budget.is_none();
-        free && link.profile().pads && self.flows.queue.wants_measured(&self.cx, &self.flows.table, view)
+        view.free && view.profile.pads && self.flows.queue.wants_measured(&self.cx, &self.flows.table, view)
     }
 
     /// Acknowledgements and probes, which wait for no pacer.

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::{Reader, Writer, varint_len};
 use crate::{
-    Carrier, CongestionKind, Dropped, FlowId, FlowKind, LinkId, LinkSettings, MAX_ADDRESS, MAX_LINKS, Mode, Opening,
-    Options, Policy, Priority, ResetCode, SchedulerKind, Tier, UpDown,
+    Carrier, CongestionKind, DatagramCounters, Dropped, FlowId, FlowKind, LinkId, LinkSettings, MAX_ADDRESS, MAX_LINKS,
+    Mode, Opening, Options, Policy, Priority, ResetCode, SchedulerKind, Tier, UpDown,
 };
 
 const OPEN: u8 = 0x10;
@@ -18,6 +18,10 @@ const OPTIONS: u8 = 0x16;
 const CHALLENGE: u8 = 0x17;
 const RESPONSE: u8 = 0x18;
 const REPORT: u8 = 0x19;
+const GIVE_UP: u8 = 0x1a;
+const TALLY: u8 = 0x1b;
+const RECOVERED: u8 = 0x1c;
+const MISSING: u8 = 0x1d;
 const MAX_NAME: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,6 +59,24 @@ pub(crate) enum Control {
         capacity: u64,
         full: bool,
     },
+    /// The sender repairs none of the flow's datagrams below this number.
+    GiveUp {
+        flow: FlowId,
+        below: u64,
+    },
+    /// The receiver has rebuilt this datagram from parity, so no acknowledgement will name it.
+    Recovered {
+        flow: FlowId,
+        number: u64,
+    },
+    /// `count` packets from `first` on have been overtaken on `link`, whose own acknowledgement will take longer.
+    Missing {
+        link: LinkId,
+        first: u64,
+        count: u8,
+    },
+    /// What has become of all the sender's datagrams, for the other end's status.
+    Tally(DatagramCounters),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,6 +105,15 @@ impl Control {
             CHALLENGE => Control::Challenge(body.array()?),
             RESPONSE => Control::Response(body.array()?),
             REPORT => Control::Report { capacity: body.varint()?, full: body.byte()? & 1 != 0 },
+            GIVE_UP => Control::GiveUp { flow: flow(body)?, below: body.varint()? },
+            RECOVERED => Control::Recovered { flow: flow(body)?, number: body.varint()? },
+            MISSING => Control::Missing { link: LinkId(body.byte()?), first: body.varint()?, count: body.byte()? },
+            TALLY => Control::Tally(DatagramCounters {
+                repaired: body.varint()?,
+                late: body.varint()?,
+                lost: body.varint()?,
+                repair_bytes: body.varint()?,
+            }),
             _ => return Ok(None),
         }))
     }
@@ -155,6 +186,26 @@ impl Control {
                 body.byte((*full).into());
                 REPORT
             }
+            Control::GiveUp { flow, below } => {
+                body.varint(flow.0);
+                body.varint(*below);
+                GIVE_UP
+            }
+            Control::Recovered { flow, number } => {
+                body.varint(flow.0);
+                body.varint(*number);
+                RECOVERED
+            }
+            Control::Missing { link, first, count } => {
+                body.byte(link.0);
+                body.varint(*first);
+                body.byte(*count);
+                MISSING
+            }
+            Control::Tally(DatagramCounters { repaired, late, lost, repair_bytes }) => {
+                [repaired, late, lost, repair_bytes].into_iter().for_each(|&count| body.varint(count));
+                TALLY
+            }
         }
     }
 }
@@ -186,13 +237,18 @@ fn read_policy(body: &mut Reader) -> Result<Policy, Dropped> {
         replicate: flags & 8 != 0,
         links: if flags & 16 != 0 { Some(body.byte()?) } else { None },
         device: body.narrow()?,
+        deadline: if flags & 32 != 0 { Some(Duration::from_millis(body.narrow::<u16>()?.into())) } else { None },
     })
 }
 
 fn write_policy(body: &mut Writer, policy: &Policy) {
-    body.byte(policy.priority as u8 | u8::from(policy.replicate) << 3 | u8::from(policy.links.is_some()) << 4);
+    let flags = [policy.replicate, policy.links.is_some(), policy.deadline.is_some()].map(u8::from);
+    body.byte(policy.priority as u8 | flags[0] << 3 | flags[1] << 4 | flags[2] << 5);
     body.bytes(policy.links.as_slice());
     body.varint(policy.device.into());
+    if let Some(deadline) = policy.deadline {
+        body.varint(deadline.as_millis().min(u16::MAX.into()) as u64);
+    }
 }
 
 fn read_options(body: &mut Reader) -> Result<Options, Dropped> {
@@ -219,6 +275,7 @@ fn read_link(body: &mut Reader) -> Result<LinkUpdate, Dropped> {
     let settings = LinkSettings {
         enabled: flags & 1 != 0,
         thrifty: flags & 2 != 0,
+        metered: flags & 64 != 0,
         carrier: Carrier::from_code((flags >> 2 & 3).into()),
         tier: Tier::from_code((flags >> 4 & 3).into()),
         cost: body.byte()?,
@@ -239,7 +296,11 @@ fn write_link(body: &mut Writer, update: &LinkUpdate) {
     body.varint(update.born);
     let Some(link) = &update.settings else { return };
     body.byte(
-        u8::from(link.enabled) | u8::from(link.thrifty) << 1 | (link.carrier as u8) << 2 | (link.tier as u8) << 4,
+        u8::from(link.enabled)
+            | u8::from(link.thrifty) << 1
+            | (link.carrier as u8) << 2
+            | (link.tier as u8) << 4
+            | u8::from(link.metered) << 6,
     );
     body.byte(link.cost);
     body.varint(link.max_packet.into());

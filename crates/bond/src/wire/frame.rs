@@ -5,19 +5,19 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use super::{Control, Reader, Writer, varint_len};
-use crate::{Dropped, FlowId, MAX_DATAGRAM};
+use crate::{Dropped, FlowId, MAX_DATAGRAM, TrafficClass};
 
 const PADDING: u8 = 0x00;
 const PING: u8 = 0x01;
 const ACK: u8 = 0x02;
 const CONTROL: Range<u8> = 0x10..0x80;
 const STREAM: u8 = 0x80;
-const DATAGRAM: u8 = 0x90;
 /// On both kinds of data frame: a length follows, where otherwise the data runs to the packet's end.
 const COUNTED: u8 = 0x01;
 const FIN: u8 = 0x02;
 const ORDERED: u8 = 0x02;
 const FRAGMENT: u8 = 0x04;
+const CLASSED: u8 = 0x08;
 /// Acknowledgement delays are counted in units of this many microseconds.
 const DELAY_UNIT: u64 = 16;
 
@@ -51,8 +51,13 @@ impl<'a> Frame<'a> {
                     StreamHead { flow: FlowId(reader.varint()?), offset: reader.varint()?, fin: kind & FIN != 0 };
                 Frame::Stream(head, data(reader)?)
             }
-            _ if kind & !(COUNTED | ORDERED | FRAGMENT) == DATAGRAM => {
+            _ => {
+                let role = [Role::Plain, Role::Coded, Role::Parity]
+                    .into_iter()
+                    .find(|&role| role as u8 == kind & !(COUNTED | ORDERED | FRAGMENT | CLASSED));
+                let role = role.ok_or(Dropped::Malformed)?;
                 let (flow, number) = (FlowId(reader.varint()?), reader.varint()?);
+                let class = TrafficClass(if kind & CLASSED != 0 { reader.byte()? } else { 0 });
                 let fragment = if kind & FRAGMENT != 0 { Some((reader.narrow()?, reader.narrow()?)) } else { None };
                 let data = data(reader)?;
                 if fragment
@@ -60,9 +65,11 @@ impl<'a> Frame<'a> {
                 {
                     return Err(Dropped::Malformed);
                 }
-                Frame::Datagram(DatagramHead { flow, number, ordered: kind & ORDERED != 0, fragment }, data)
+                Frame::Datagram(
+                    DatagramHead { flow, number, ordered: kind & ORDERED != 0, class, role, fragment },
+                    data,
+                )
             }
-            _ => return Err(Dropped::Malformed),
         })
     }
 
@@ -154,35 +161,58 @@ impl StreamHead {
     }
 }
 
+/// A datagram's part in coding, and its frame's type.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Role {
+    #[default]
+    Plain = 0x90,
+    /// The receiver keeps a copy, from which to rebuild others of its block.
+    Coded = 0xa0,
+    Parity = 0xb0,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DatagramHead {
     pub flow: FlowId,
     pub number: u64,
-    /// The flow is spread over links: hold this datagram a moment for those before it.
+    /// The receiver holds this datagram for those before it.
     pub ordered: bool,
+    pub class: TrafficClass,
+    pub role: Role,
     /// This piece's offset, and the whole datagram's length.
     pub fragment: Option<(usize, usize)>,
 }
 
 impl DatagramHead {
-    /// The room that a whole datagram of `len` bytes is sure to fit in.
+    fn len(&self) -> usize {
+        let place = self.fragment.map_or(0, |(offset, total)| varint_len(offset as u64) + varint_len(total as u64));
+        1 + varint_len(self.flow.0) + varint_len(self.number) + usize::from(self.class.0 != 0) + place
+    }
+
+    /// The room that `len` bytes are sure to fit in.
     pub fn size(&self, len: usize) -> usize {
-        1 + varint_len(self.flow.0) + varint_len(self.number) + varint_len(len as u64) + len.max(1)
+        self.len() + varint_len(len as u64) + len.max(1)
     }
 
     /// As [`StreamHead::write`]. Unless this is a fragment, either all of `wanted` fits or nothing is written.
     pub fn write(&self, writer: &mut Writer, room: usize, wanted: usize, may_end_packet: bool) -> Option<usize> {
-        let place = self.fragment.map_or(0, |(offset, total)| varint_len(offset as u64) + varint_len(total as u64));
-        let head = 1 + varint_len(self.flow.0) + varint_len(self.number) + place;
-        let room = room.checked_sub(head).filter(|&room| room > 1)?;
+        let room = room.checked_sub(self.len()).filter(|&room| room > 1)?;
         let (len, counted) = fit(room, wanted, may_end_packet);
         if len < wanted && self.fragment.is_none() {
             return None;
         }
-        let flags = [(self.ordered, ORDERED), (self.fragment.is_some(), FRAGMENT), (counted, COUNTED)];
-        writer.byte(flags.iter().filter(|(set, _)| *set).fold(DATAGRAM, |kind, (_, flag)| kind | flag));
+        let flags = [
+            (self.ordered, ORDERED),
+            (self.fragment.is_some(), FRAGMENT),
+            (counted, COUNTED),
+            (self.class.0 != 0, CLASSED),
+        ];
+        writer.byte(flags.iter().filter(|(set, _)| *set).fold(self.role as u8, |kind, (_, flag)| kind | flag));
         writer.varint(self.flow.0);
         writer.varint(self.number);
+        if self.class.0 != 0 {
+            writer.byte(self.class.0);
+        }
         if let Some((offset, total)) = self.fragment {
             writer.varint(offset as u64);
             writer.varint(total as u64);

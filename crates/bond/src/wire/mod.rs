@@ -7,7 +7,7 @@ mod header;
 pub mod refusal;
 
 pub(crate) use control::{Control, LinkUpdate};
-pub(crate) use frame::{Ack, DatagramHead, Frame, StreamHead};
+pub(crate) use frame::{Ack, DatagramHead, Frame, Role, StreamHead};
 pub(crate) use header::{Header, SHORT_HEADER, TAG};
 
 use crate::Dropped;

@@ -5,13 +5,22 @@ use super::*;
 use crate::{FlowId, FlowKind, LinkId, LinkSettings, Opening, Options, Policy, Priority, ResetCode, Tier, UpDown};
 
 fn controls() -> Vec<Control> {
-    let (flow, policy) =
-        (FlowId(1 << 20), Policy { priority: Priority::Low, replicate: true, links: Some(3), device: 900 });
+    let (flow, policy) = (
+        FlowId(1 << 20),
+        Policy {
+            priority: Priority::Low,
+            replicate: true,
+            links: Some(3),
+            device: 900,
+            deadline: Some(std::time::Duration::from_millis(500)),
+        },
+    );
     let settings = LinkSettings {
         tier: Tier::Backup,
         cap: UpDown { up: None, down: Some(5_000_000) },
         idle_budget: Some(0),
         labels: u64::MAX,
+        metered: true,
         ..LinkSettings::iridium("ppp0")
     };
     vec![
@@ -30,6 +39,10 @@ fn controls() -> Vec<Control> {
         Control::Challenge([1; 8]),
         Control::Response([2; 8]),
         Control::Report { capacity: 2400, full: true },
+        Control::Recovered { flow, number: 9 },
+        Control::Missing { link: LinkId(3), first: 1 << 30, count: 2 },
+        Control::GiveUp { flow, below: 70_000 },
+        Control::Tally(crate::DatagramCounters { repaired: 1, late: 2, lost: 3, repair_bytes: 1 << 40 }),
     ]
 }
 

@@ -83,6 +83,7 @@ impl Link {
         model::LinkSettings {
             tier: entry.tier,
             cost: entry.cost,
+            metered: entry.is_metered(),
             enabled: self.is_allowed(),
             cap: entry.cap,
             known_rate: UpDown { up: known.up.or(usual.up), down: known.down.or(usual.down) },

@@ -60,7 +60,7 @@ fn sparse_flows_go_ahead_of_bulk_with_no_rule() {
 }
 
 #[test]
-fn a_replicated_call_loses_nothing_when_either_link_dies_under_load() {
+fn a_replicated_call_never_waits_for_a_repair_when_either_link_dies_under_load() {
     for way in BOTH_WAYS {
         for (dying, replicate) in [(0, true), (1, true), (0, false)] {
             // In this mode nothing is duplicated unless a rule says so.
@@ -73,7 +73,10 @@ fn a_replicated_call_loses_nothing_when_either_link_dies_under_load() {
             let mut heard: Vec<_> = world.record(call).messages.iter().map(|&(number, _)| number).collect();
             heard.sort();
             heard.retain(|number| (50..280).contains(number));
-            assert_eq!(heard == (50..280).collect::<Vec<_>>(), replicate, "{way:?}, link {dying}: {}", heard.len());
+            assert!(heard.into_iter().eq(50..280), "{way:?}, link {dying}");
+            let after = world.record(call).messages.iter().filter(|(number, _)| *number >= 140);
+            let slowest = after.map(|&(_, delay)| delay).max().unwrap();
+            assert_eq!(slowest < ms(110), replicate, "{way:?}, link {dying}: {slowest:?}");
         }
     }
 }

@@ -58,7 +58,8 @@ fn redundant_sends_everything_on_both_links() {
         world.set_up(world.wire(0), false);
         world.run_for(secs(2));
         let record = world.record(job);
-        check(("stall", way), record.longest_stall(cut..world.now()), ..ms(15));
+        // The survivor also repeats the round trip's worth that the dead link had not had acknowledged.
+        check(("stall", way), record.longest_stall(cut..world.now()), ..ms(20));
         assert!(record.messages.windows(2).skip(400).all(|pair| pair[1].0 == pair[0].0 + 1));
     }
 }

@@ -1,6 +1,7 @@
 //! What the default scheduler and congestion controller achieve, in virtual time.
 
 mod changing;
+mod datagrams;
 mod lagging;
 mod latency;
 mod throughput;

@@ -83,6 +83,7 @@ fn random_traffic(rng: &mut ChaCha8Rng) -> Traffic {
     match rng.random_range(0..8) {
         0 => Traffic::Chat { every: ms(rng.random_range(20..500)) },
         1 | 2 => Traffic::Datagrams { direction, size, every: ms(rng.random_range(10..200) + size as u64 / 50) },
+        3 if rng.random_ratio(1, 4) => Traffic::Elastic { direction, sender: hawser_sim::Sender::Vpn },
         _ => Traffic::Exchange { up: spread(rng, 0.5..1e6) as u64, down: spread(rng, 0.5..2e6) as u64 },
     }
 }
@@ -139,7 +140,8 @@ impl Run {
     fn start_job(&mut self) {
         let (traffic, rng) = (random_traffic(&mut self.rng), &mut self.rng);
         let (priority, replicate) = (*Priority::ALL.choose(rng).unwrap(), rng.random_ratio(1, 6));
-        let policy = Policy { priority, replicate, links: None, device: rng.random_range(0..3) };
+        let deadline = rng.random_bool(0.2).then(|| ms(rng.random_range(1..2000)));
+        let policy = Policy { priority, replicate, deadline, links: None, device: rng.random_range(0..3) };
         self.jobs.push((self.world.start_at(Site::MAIN, traffic, policy), traffic));
     }
 

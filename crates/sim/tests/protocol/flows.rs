@@ -39,6 +39,8 @@ fn datagrams_of_every_size_cross() {
 fn datagrams_that_lost_a_fragment_do_not_block_later_ones() {
     let mut pair = fast_pair(Limits { flows: 100, memory: 1 << 20 });
     let (flow, mut buffer) = (pair.open(Up, FlowKind::Datagram), vec![0; MAX_DATAGRAM]);
+    // Too short for any repair.
+    pair.session(Up).set_policy(flow, bond::Policy { deadline: Some(ms(1)), ..Default::default() });
     let mut count = 0..;
     pair.lose(move |sent| sent.bytes.len() > 1000 && count.next().is_some_and(|count| count % 40 == 20));
     for _ in 0..10 {

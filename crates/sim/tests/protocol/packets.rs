@@ -1,6 +1,8 @@
 //! Bad packets, and what a hub sends to addresses that it has not validated.
 
-use bond::{DropCounters, Dropped, Event, FlowId, FlowKind, Hub, Limits, LinkSettings, Received, RouterId, Time};
+use bond::{
+    DropCounters, Dropped, Event, FlowId, FlowKind, Hub, Limits, LinkSettings, Received, RouterId, Time, TrafficClass,
+};
 use hawser_sim::Direction::{self, Down, Up};
 use hawser_sim::link_sets::{ms, secs};
 
@@ -59,6 +61,56 @@ fn a_second_implementation_opens_a_stream() {
         |event: &Event| matches!(event, Event::Opened { flow: FlowId(0), opening } if opening.address == b"to");
     assert!(guest.events().iter().any(opened));
     assert_eq!(guest.hub.session(RouterId(0)).unwrap().stats(Time::ZERO).receive_buffered, 4);
+}
+
+/// The type of each frame, with a control frame's body. A data frame ends the list.
+fn frames(mut bytes: &[u8]) -> Vec<(u8, Vec<u8>)> {
+    let mut frames = Vec::new();
+    while let [kind, rest @ ..] = bytes {
+        let after_varint = |at: usize| at + 1 + rest[at..].iter().take_while(|&&byte| byte >= 0x80).count();
+        let len = match kind {
+            1 => 0,
+            2 => (0..2 * rest[after_varint(4)]).fold(after_varint(4) + 1, |at, _| after_varint(at)),
+            0x10..0x80 => 1 + usize::from(rest[0]),
+            _ => rest.len(),
+        };
+        frames.push((*kind, rest[..len].iter().skip(1).copied().collect()));
+        bytes = &rest[len..];
+    }
+    frames
+}
+
+#[test]
+fn a_router_that_does_not_announce_the_datagram_extension_is_sent_none_of_it() {
+    let mut guest = Guest::new();
+    let link = [&[0, 1, 1, 1, 0][..], &varint(1200), &[28, 0, 0, 0, 0, 0, 0, 0, 0]].concat();
+    guest.send(&[control(0x15, &link), control(0x10, &[0, 2, 0, 0]), vec![0x90, 0, 0, 7]].concat()).unwrap();
+    let (mut kinds, mut buffer, mut packets) = (Vec::new(), [0; 9000], 0);
+    // It acknowledges only at first, so that the hub has datagrams to give up and losses to report.
+    for step in 0..400 {
+        let (now, session) = (crate::pair::at(ms(10 * step)), guest.hub.session(RouterId(0)).unwrap());
+        session.send_classed_datagram(now, FlowId(0), &[0; 1100], TrafficClass(0xba));
+        session.handle_timeout(now);
+        let mut answer = Vec::new();
+        while let Some(transmit) = session.poll_transmit(now, &mut buffer) {
+            for packet in buffer[..transmit.len].chunks(transmit.segment) {
+                packets += 1;
+                for (kind, body) in frames(&guest.sealer.open(packet)) {
+                    answer.extend(if kind == 0x17 { control(0x18, &body) } else { Vec::new() });
+                    kinds.push(kind);
+                }
+            }
+        }
+        if step < 50 {
+            answer.extend(
+                [&[2, 0, 0, 0, 0, 0, 1][..], &varint(packets), &varint(packets), &[0x90, 0, step as u8 + 1]].concat(),
+            );
+            guest.hub.handle_packet(now, path(1, 1), &mut guest.sealer.seal(&answer)).unwrap();
+        }
+    }
+    assert!(guest.hub.session(RouterId(0)).unwrap().stats(Time::ZERO).datagrams.down.lost > 0);
+    assert!(kinds.iter().filter(|kind| (0x90..0x98).contains(*kind)).count() > 20, "{kinds:x?}");
+    assert!(kinds.iter().all(|kind| matches!(kind, 0..=2 | 0x10..=0x19 | 0x90..=0x97)), "{kinds:x?}");
 }
 
 #[test]
