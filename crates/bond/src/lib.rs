@@ -35,7 +35,7 @@ pub use flow::FLOW_FLOOR;
 pub use hub::{Hub, Received, RouterId};
 pub use model::engine::LinkState;
 pub use model::{Carrier, CongestionKind, GateKey, Limits, LinkSettings, Mode, Options, Priority, PublicKey};
-pub use model::{SchedulerKind, SecretKey, Tier, Time, UpDown};
+pub use model::{SchedulerKind, SecretKey, Tier, Time, TrafficClass, UpDown};
 pub use router::Router;
 pub use secret::Entropy;
 pub use session::Session;

@@ -61,19 +61,6 @@ pub struct Policy {
     pub deadline: Option<Duration>,
 }
 
-/// A datagram's DSCP and ECN bits, as they stand in its IP header.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct TrafficClass(pub u8);
-
-impl TrafficClass {
-    const ECN: u8 = 0b11;
-
-    /// The same with "congestion experienced", if its sender understands that.
-    pub fn marked(self) -> Option<TrafficClass> {
-        (self.0 & Self::ECN != 0).then_some(TrafficClass(self.0 | Self::ECN))
-    }
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FlowKind {
     /// Bytes, delivered once and in order.

@@ -34,7 +34,7 @@ pub(super) fn read_router(top: &Section, engine: EngineKind) -> Result<bool, Err
         return Err(forward.error("port", CANNOT));
     }
     for rule in top.tables(&RULE, usize::MAX)? {
-        refuse(&rule, &["priority", "replicate", "links"])?;
+        refuse(&rule, &["priority", "replicate", "deadline", "links"])?;
     }
     for link in top.tables(&LINK, EngineKind::Mptcp.most_links())? {
         refuse(&link, &["cap_up", "cap_down", "rate_up", "rate_down", "idle_budget"])?;

@@ -1,11 +1,14 @@
 //! `[[rule]]`, `[[bypass]]` and `[[forward]]`: what is done with which traffic.
 
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use model::Protocol;
 use model::config::{Bypass, LinkEntry, Match, Rule};
 use model::engine::Forward;
+use model::units::Period;
 
 use super::section::{Error, Section, Shape};
 use super::value::{Dscp, nearest};
@@ -21,6 +24,7 @@ pub(super) const RULE: Shape = Shape {
         "dscp",
         "priority",
         "replicate",
+        "deadline",
         "links",
         "block",
     ],
@@ -30,6 +34,9 @@ pub(super) const BYPASS: Shape = Shape {
     keys: &["protocol", "port", "source", "destination", "lan_interface", "mac", "link"],
 };
 pub(super) const FORWARD: Shape = Shape { header: "[[forward]]", keys: &["protocol", "port", "to"] };
+
+/// The wire carries a deadline in 16 bits of milliseconds.
+const DEADLINES: RangeInclusive<Period> = Period(Duration::from_millis(10))..=Period(Duration::from_secs(60));
 
 fn read_match(section: &Section) -> Result<Match, Error> {
     let traffic = Match {
@@ -73,16 +80,20 @@ pub(super) fn read_rule(section: &Section, links: &[LinkEntry]) -> Result<Rule, 
         dscp: section.any_of("dscp")?.into_iter().map(|Dscp(code)| code).collect(),
         priority: section.optional("priority")?,
         replicate: section.optional("replicate")?,
+        deadline: section.within("deadline", DEADLINES, "from 10 ms to 60 s")?.map(|Period(time)| time),
         links: Some(allowed).filter(|allowed| !allowed.is_empty()),
         block: section.optional("block")?,
     };
-    let shapes_traffic = rule.priority.is_some() || rule.replicate.is_some() || rule.links.is_some();
+    if rule.deadline.is_some() && rule.traffic.protocols == [Protocol::Tcp] {
+        return Err(section.error("deadline", "has nothing to act on, since TCP is always delivered in full"));
+    }
+    let shapes_traffic =
+        rule.priority.is_some() || rule.replicate.is_some() || rule.deadline.is_some() || rule.links.is_some();
     match rule.block {
-        None if !shapes_traffic => {
-            Err(section.error("priority", "is missing: a rule needs `priority`, `replicate`, `links` or `block`"))
-        }
+        None if !shapes_traffic => Err(section
+            .error("priority", "is missing: a rule needs `priority`, `replicate`, `deadline`, `links` or `block`")),
         Some(true) if shapes_traffic => {
-            Err(section.error("block", "leaves nothing for `priority`, `replicate` or `links` to act on"))
+            Err(section.error("block", "leaves nothing for `priority`, `replicate`, `deadline` or `links` to act on"))
         }
         _ => Ok(rule),
     }

@@ -105,6 +105,8 @@ fn a_mistake_gives_file_line_key_and_what_would_be_right() {
         ),
         ("[[rule]]\nport = [\n1,\n70000]\nblock = true", "h.toml:11: `port` in [[rule]] is 70000, but must be a port"),
         ("[[rule]]\nport = []\nblock = true", "h.toml:9: `port` in [[rule]] is an empty list"),
+        ("[[rule]]\ndeadline = \"2 min\"", "h.toml:9: `deadline` in [[rule]] must be from 10 ms to 60 s"),
+        ("[[rule]]\nprotocol = \"tcp\"\ndeadline = \"1 s\"", "h.toml:10: `deadline` in [[rule]] has nothing to act on"),
         ("[[rule]]\nport = 53", "h.toml:8: `priority` in [[rule]] is missing: a rule needs"),
         ("[[link]]\ninterface = \"wan0\"\n[[rule]]\nlinks = \"wan9\"", "h.toml:11: `links` in [[rule]] names \"wan9\""),
         ("[[bypass]]\nlink = \"wan0\"", "h.toml:8: `destination` in [[bypass]] is missing"),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use bond::{LinkCounters, LinkId, Session, Time};
+use bond::{DatagramCounters, LinkCounters, LinkId, Session, Time};
 use relay::Journal;
 
 /// How often a session in use is read. What a carrier moves between the last reading and its replacement is missed.
@@ -17,6 +17,8 @@ pub struct Totals {
     /// For each of the session's slots: which link was in it, and its counters when last read.
     slots: HashMap<LinkId, (u64, LinkCounters)>,
     dropped_datagrams: u64,
+    /// Up and down.
+    datagrams: [DatagramCounters; 2],
     due: Option<Time>,
 }
 
@@ -35,11 +37,19 @@ impl Totals {
         }
     }
 
-    /// Also adds the datagrams that the session's queues dropped to the journal's count.
+    /// Also adds what became of the session's datagrams to the journal's counts.
     pub fn read(&mut self, session: &Session, journal: &mut Journal) {
         let dropped = session.dropped_datagrams();
         journal.counters.datagrams_dropped += dropped.saturating_sub(self.dropped_datagrams);
         self.dropped_datagrams = dropped;
+        let (read, counters) = (session.datagram_counters(), &mut journal.counters);
+        let before = std::mem::replace(&mut self.datagrams, [read.up, read.down]);
+        for (now, before) in self.datagrams.iter().zip(before) {
+            counters.datagrams_repaired += now.repaired.saturating_sub(before.repaired);
+            counters.datagrams_late += now.late.saturating_sub(before.late);
+            counters.datagrams_lost += now.lost.saturating_sub(before.lost);
+            counters.datagram_repair_bytes += now.repair_bytes.saturating_sub(before.repair_bytes);
+        }
         for (slot, born, name, counters) in session.link_counters() {
             self.add(slot, born, name, counters);
         }
@@ -64,7 +74,7 @@ impl Totals {
     /// Another [`Session`] will be read from now on.
     pub fn restart(&mut self) {
         self.restart_links();
-        self.dropped_datagrams = 0;
+        (self.dropped_datagrams, self.datagrams) = Default::default();
     }
 
     pub fn of(&self, link: &str) -> LinkTotals {

@@ -103,6 +103,27 @@ impl fmt::Display for Destination {
     }
 }
 
+/// A datagram's DSCP and ECN bits, as they stand in its IP header.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TrafficClass(pub u8);
+
+impl TrafficClass {
+    const ECN: u8 = 0b11;
+
+    pub fn dscp(self) -> u8 {
+        self.0 >> 2
+    }
+
+    pub fn is_marked(self) -> bool {
+        self.0 & Self::ECN == Self::ECN
+    }
+
+    /// The same with "congestion experienced", if its sender understands that.
+    pub fn marked(self) -> Option<TrafficClass> {
+        (self.0 & Self::ECN != 0).then_some(TrafficClass(self.0 | Self::ECN))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -87,7 +87,8 @@ impl Rules {
             priority: matching().find_map(|rule| rule.priority).unwrap_or(usual),
             replicate: matching().find_map(|rule| rule.replicate).unwrap_or(false),
             links: self.link_sets.iter().position(|set| Some(set) == links).map(|label| label as u8),
-            ..Policy::default()
+            deadline: matching().find_map(|rule| rule.deadline),
+            device: 0,
         })
     }
 }

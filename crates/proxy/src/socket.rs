@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, U
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
+use model::TrafficClass;
 pub use model::canonical;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -143,39 +144,67 @@ pub fn unacknowledged(socket: &impl AsFd) -> u64 {
     bytes.try_into().unwrap_or(0)
 }
 
-/// Receives a datagram on a [`bind_udp_service`] socket: its length, its sender and the address it came to.
-pub fn receive_at(socket: &impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr, Option<IpAddr>)> {
+/// Has [`receive_at`] report each datagram's class.
+pub fn report_classes(socket: &impl AsFd) {
+    // A socket of one family refuses the other's option.
+    let _ = SockRef::from(socket).set_recv_tos_v4(true);
+    let _ = SockRef::from(socket).set_recv_tclass_v6(true);
+}
+
+/// What goes with a datagram, beside its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub remote: SocketAddr,
+    /// This host's address, on a [`bind_udp_service`] socket.
+    pub local: Option<IpAddr>,
+    pub class: TrafficClass,
+}
+
+/// Receives a datagram, and returns its length.
+pub fn receive_at(socket: &impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Envelope)> {
     let mut control = Control::new();
     let mut buffers = [IoSliceMut::new(buffer)];
     let fd = socket.as_fd().as_raw_fd();
     let message = recvmsg::<SockaddrStorage>(fd, &mut buffers, Some(&mut control.0), MsgFlags::empty())?;
-    let local = message.cmsgs()?.find_map(|item| match item {
-        ControlMessageOwned::Ipv4PacketInfo(info) => Some(info.ipi_spec_dst.s_addr.to_ne_bytes().into()),
-        ControlMessageOwned::Ipv6PacketInfo(info) => Some(info.ipi6_addr.s6_addr.into()),
-        _ => None,
-    });
     let sender = message.address.as_ref().and_then(from_storage).ok_or(io::ErrorKind::InvalidData)?;
-    Ok((message.bytes, canonical(sender), local))
+    let mut envelope = Envelope { remote: canonical(sender), local: None, class: TrafficClass::default() };
+    for item in message.cmsgs()? {
+        match item {
+            ControlMessageOwned::Ipv4PacketInfo(info) => {
+                envelope.local = Some(info.ipi_spec_dst.s_addr.to_ne_bytes().into())
+            }
+            ControlMessageOwned::Ipv6PacketInfo(info) => envelope.local = Some(info.ipi6_addr.s6_addr.into()),
+            ControlMessageOwned::Ipv4Tos(tos) => envelope.class = TrafficClass(tos),
+            ControlMessageOwned::Ipv6TClass(class) => envelope.class = TrafficClass(class as u8),
+            _ => {}
+        }
+    }
+    Ok((message.bytes, envelope))
 }
 
-/// Sends a datagram from the address that [`receive_at`] reported.
-pub fn send_from(socket: &impl AsFd, payload: &[u8], local: Option<IpAddr>, to: SocketAddr) -> io::Result<()> {
-    let send = |control: &[ControlMessage<'_>]| {
-        let to = SockaddrStorage::from(to);
-        sendmsg(socket.as_fd().as_raw_fd(), &[IoSlice::new(payload)], control, MsgFlags::empty(), Some(&to))
-    };
-    match local {
-        None => send(&[]),
+/// Sends a datagram, or with `segment` several of that length that lie back to back.
+pub fn send_from(socket: &impl AsFd, payload: &[u8], envelope: &Envelope, segment: Option<u16>) -> io::Result<()> {
+    let (v4, v6, tos, class);
+    let from = match envelope.local {
+        None => None,
         Some(IpAddr::V4(ip)) => {
             let address = libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) };
-            let info = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
-            send(&[ControlMessage::Ipv4PacketInfo(&info)])
+            v4 = libc::in_pktinfo { ipi_ifindex: 0, ipi_spec_dst: address, ipi_addr: address };
+            Some(ControlMessage::Ipv4PacketInfo(&v4))
         }
         Some(IpAddr::V6(ip)) => {
-            let info = libc::in6_pktinfo { ipi6_ifindex: 0, ipi6_addr: libc::in6_addr { s6_addr: ip.octets() } };
-            send(&[ControlMessage::Ipv6PacketInfo(&info)])
+            v6 = libc::in6_pktinfo { ipi6_ifindex: 0, ipi6_addr: libc::in6_addr { s6_addr: ip.octets() } };
+            Some(ControlMessage::Ipv6PacketInfo(&v6))
         }
-    }?;
+    };
+    (tos, class) = (envelope.class.0, i32::from(envelope.class.0));
+    let is_v4 = canonical(envelope.remote).is_ipv4();
+    let class =
+        (tos != 0).then_some(if is_v4 { ControlMessage::Ipv4Tos(&tos) } else { ControlMessage::Ipv6TClass(&class) });
+    let control =
+        Vec::from_iter(from.into_iter().chain(class).chain(segment.as_ref().map(ControlMessage::UdpGsoSegments)));
+    let to = SockaddrStorage::from(envelope.remote);
+    sendmsg(socket.as_fd().as_raw_fd(), &[IoSlice::new(payload)], &control, MsgFlags::empty(), Some(&to))?;
     Ok(())
 }
 

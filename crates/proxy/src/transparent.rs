@@ -6,6 +6,7 @@ use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 
+use model::TrafficClass;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt};
 use socket2::{SockRef, Socket, Type};
 
@@ -20,7 +21,7 @@ pub struct Intercepted {
     pub destination: SocketAddr,
     /// The index of the interface on which it arrived.
     pub interface: Option<u32>,
-    pub dscp: u8,
+    pub class: TrafficClass,
 }
 
 fn bound(address: SocketAddr, kind: Type, mark: u32, shared: bool) -> io::Result<Socket> {
@@ -92,7 +93,7 @@ pub fn connect_from(caller: SocketAddr, to: SocketAddr, mark: u32) -> io::Result
 /// Describes a connection that a [`listen_tcp`] listener accepted from `source`.
 pub fn describe(stream: &impl AsFd, source: SocketAddr) -> io::Result<Intercepted> {
     let destination = SockRef::from(stream).local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?;
-    let mut seen = Intercepted { source, destination, interface: None, dscp: 0 };
+    let mut seen = Intercepted { source, destination, interface: None, class: TrafficClass::default() };
     let (level, name) = match destination {
         SocketAddr::V4(_) => (libc::SOL_IP, libc::IP_PKTOPTIONS),
         SocketAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_2292PKTOPTIONS),
@@ -119,7 +120,7 @@ fn read_handshake_options(mut options: &[u8], seen: &mut Intercepted) -> Option<
             (libc::SOL_IP, libc::IP_PKTINFO) => seen.interface = Some(int_at(data, 0)? as u32),
             (libc::SOL_IPV6, libc::IPV6_PKTINFO) => seen.interface = Some(int_at(data, 16)? as u32),
             (libc::SOL_IP, libc::IP_TOS) | (libc::SOL_IPV6, libc::IPV6_TCLASS) => {
-                seen.dscp = int_at(data, 0)? as u8 >> 2
+                seen.class = TrafficClass(int_at(data, 0)? as u8)
             }
             _ => {}
         }
@@ -133,7 +134,7 @@ pub fn receive(socket: &impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Inte
     let mut buffers = [IoSliceMut::new(buffer)];
     let fd = socket.as_fd().as_raw_fd();
     let message = recvmsg::<SockaddrStorage>(fd, &mut buffers, Some(&mut control.0), MsgFlags::empty())?;
-    let (mut destination, mut interface, mut dscp) = (None, None, 0);
+    let (mut destination, mut interface, mut class) = (None, None, TrafficClass::default());
     for item in message.cmsgs()? {
         match item {
             ControlMessageOwned::Ipv4OrigDstAddr(to) => {
@@ -144,13 +145,13 @@ pub fn receive(socket: &impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Inte
             }
             ControlMessageOwned::Ipv4PacketInfo(info) => interface = Some(info.ipi_ifindex as u32),
             ControlMessageOwned::Ipv6PacketInfo(info) => interface = Some(info.ipi6_ifindex),
-            ControlMessageOwned::Ipv4Tos(tos) => dscp = tos >> 2,
-            ControlMessageOwned::Ipv6TClass(class) => dscp = class as u8 >> 2,
+            ControlMessageOwned::Ipv4Tos(tos) => class = TrafficClass(tos),
+            ControlMessageOwned::Ipv6TClass(bits) => class = TrafficClass(bits as u8),
             _ => {}
         }
     }
     match (message.address.as_ref().and_then(socket::from_storage), destination) {
-        (Some(source), Some(destination)) => Ok((message.bytes, Intercepted { source, destination, interface, dscp })),
+        (Some(source), Some(destination)) => Ok((message.bytes, Intercepted { source, destination, interface, class })),
         _ => Err(io::ErrorKind::InvalidData.into()),
     }
 }

@@ -3,8 +3,8 @@
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 
-use model::Protocol;
 use model::engine::Intercept;
+use model::{Protocol, TrafficClass};
 use policy::rules::Facts;
 use proxy::packet::{Packet, Reader, Unreachable};
 use proxy::transparent::{self, Intercepted, Listeners};
@@ -47,17 +47,17 @@ impl Interception {
         key: Key,
         tun: &mut Tun,
         buffer: &'a mut [u8],
-    ) -> io::Result<Option<(Facts, &'a [u8])>> {
+    ) -> io::Result<Option<(Facts, &'a [u8], TrafficClass)>> {
         if let Key::InterceptedUdp(family) = key {
             let (length, seen) = transparent::receive(&self.families[family].udp, buffer)?;
-            return Ok(facts(Protocol::Udp, seen).map(|facts| (facts, &buffer[..length])));
+            return Ok(facts(Protocol::Udp, seen).map(|facts| (facts, &buffer[..length], seen.class)));
         }
         let length = tun.read(buffer)?;
         match self.packets.read(&buffer[..length]) {
             Packet::Ping(ping) => {
                 let inside = SocketAddr::new(ping.source, ping.identifier);
                 let facts = Facts::new(Protocol::Icmp, Some(inside), SocketAddr::new(ping.destination, 0).into());
-                return Ok(Some((Facts { dscp: Some(ping.dscp), ..facts }, ping.body)));
+                return Ok(Some((Facts { dscp: Some(ping.dscp), ..facts }, ping.body, TrafficClass::default())));
             }
             Packet::Unsupported => _ = tun.refuse(&buffer[..length], Unreachable::Protocol),
             Packet::Ignored => {}
@@ -69,6 +69,6 @@ impl Interception {
 /// `None` for what a program here sent straight to the port, which would otherwise reach the hub's loopback.
 fn facts(protocol: Protocol, seen: Intercepted) -> Option<Facts> {
     let facts = Facts::new(protocol, Some(seen.source), seen.destination.into());
-    let facts = Facts { interface: seen.interface, dscp: Some(seen.dscp), ..facts };
+    let facts = Facts { interface: seen.interface, dscp: Some(seen.class.dscp()), ..facts };
     (!seen.destination.ip().is_loopback()).then_some(facts)
 }

@@ -137,7 +137,7 @@ impl App {
         let Some((_, sink)) = self.elastic.as_deref_mut() else { return };
         let mut number = [0; 8];
         while let Some((_, class)) = session.receive_classed_datagram(self.flow, &mut number) {
-            sink.on_packet(u64::from_be_bytes(number), class.marked() == Some(class));
+            sink.on_packet(u64::from_be_bytes(number), class.is_marked());
             self.record.advance(now, sender.sizes().1);
             sink.poll(2).inspect(|ack| session.send_datagram(clock, self.flow, ack));
         }

@@ -103,6 +103,13 @@ impl Exposition {
         ];
         self.family("packets_dropped_total", "Packets from the links that were dropped.", dropped.map(by_reason));
         self.one("datagrams_dropped_total", "UDP datagrams and pings with no room.", counters.datagrams_dropped as f64);
+        let repairs = [
+            ("datagrams_repaired_total", "Datagrams that arrived thanks to a repair.", counters.datagrams_repaired),
+            ("datagrams_late_total", "Datagrams that arrived after their deadline.", counters.datagrams_late),
+            ("datagrams_lost_total", "Datagrams that the links lost for good.", counters.datagrams_lost),
+            ("datagram_repair_bytes_total", "Resends, copies and parity.", counters.datagram_repair_bytes),
+        ];
+        repairs.into_iter().for_each(|(name, help, count)| self.one(name, help, count as f64));
         self.one("sends_failed_total", "Packets for the links that the kernel refused.", counters.sends_failed as f64);
     }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use bond::address::{self, Address};
-use bond::{Carrier, Event, FlowId, LinkState, LinkStats, Policy, ResetCode, Session, Time, refusal};
+use bond::{Carrier, Event, FlowId, LinkState, LinkStats, Policy, ResetCode, Session, Time, TrafficClass, refusal};
 use model::engine::{LinkSnapshot, Notice, PROCESSOR_BOUND, RouterGrant, SessionSnapshot};
 use model::status::Code;
 use model::{Destination, Protocol};
@@ -240,10 +240,11 @@ impl Peer {
         if !self.ports.mappings.contacts.contains_key(&flow) {
             return;
         }
-        while let Some(length) = session.receive_datagram(flow, &mut reactor.scratch) {
-            if let Err(error) = self.ports.send(reactor.now, flow, &reactor.scratch[..length]) {
+        while let Some((length, class)) = session.receive_classed_datagram(flow, &mut reactor.scratch) {
+            if let Err(error) = self.ports.send(reactor.now, flow, &reactor.scratch[..length], class) {
                 reactor.journal.counters.datagrams_dropped += 1;
-                code_if_unreachable(&error).inspect(|&code| pass_on(session, reactor.now, flow, Err(code)));
+                code_if_unreachable(&error)
+                    .inspect(|&code| pass_on(session, reactor.now, flow, Err(code), TrafficClass::default()));
             }
         }
     }
@@ -257,12 +258,12 @@ impl Peer {
         let (mut room, now) = (self.room_for_callers(context), context.reactor.now);
         let session = &mut *context.session;
         if ready.failed {
-            self.ports.refusals(slot).for_each(|reply| pass_on(session, now, reply.flow, reply.payload));
+            self.ports.refusals(slot).for_each(|reply| pass_on(session, now, reply.flow, reply.payload, reply.class));
         }
         context.reactor.drain(Key::Port(self.owner, slot), |reactor, buffer| {
             let open = |port, caller| call(session, now, &mut room, Protocol::Udp, port, caller);
-            if let Some(Reply { flow, payload, .. }) = self.ports.receive(reactor, slot, buffer, open)? {
-                pass_on(session, now, flow, payload);
+            if let Some(Reply { flow, payload, class, .. }) = self.ports.receive(reactor, slot, buffer, open)? {
+                pass_on(session, now, flow, payload, class);
             }
             Ok(())
         });
@@ -344,9 +345,11 @@ fn call(
 }
 
 /// Sends the router a datagram, or the reason why one of its own was not delivered.
-fn pass_on(session: &mut Session, now: Time, flow: FlowId, datagram: Result<&[u8], ResetCode>) {
+fn pass_on(session: &mut Session, now: Time, flow: FlowId, datagram: Result<&[u8], ResetCode>, class: TrafficClass) {
     match datagram {
-        Ok(payload) => session.send_datagram(now, flow, refusal::escape(payload).as_deref().unwrap_or(payload)),
+        Ok(payload) => {
+            session.send_classed_datagram(now, flow, refusal::escape(payload).as_deref().unwrap_or(payload), class)
+        }
         Err(code) => session.send_datagram(now, flow, &refusal::error_datagram(code)),
     }
 }

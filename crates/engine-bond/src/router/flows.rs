@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 use std::rc::Rc;
 
 use bond::address::Address;
-use bond::{Event, FlowId, Policy, ResetCode, Session, refusal};
+use bond::{Event, FlowId, Policy, ResetCode, Session, TrafficClass, refusal};
 use model::Protocol;
 use model::status::Code;
 use policy::nat::Numbering;
@@ -66,6 +66,7 @@ impl Flows {
         mut facts: Facts,
         socks: Option<&Rc<UdpSocket>>,
         payload: &[u8],
+        class: TrafficClass,
     ) {
         if let Some(relay) = socks
             && self.resolves_names
@@ -83,15 +84,15 @@ impl Flows {
             self.admission.open(reactor, session, facts, &address, false)
         };
         if let Some((flow, _)) = self.datagrams.route(reactor, facts, socks, payload, open) {
-            session.send_datagram(reactor.now, flow, payload);
+            session.send_classed_datagram(reactor.now, flow, payload, class);
         }
     }
 
     /// Passes on to the LAN what the hub has sent on the datagram flow in `slot`.
     pub fn deliver(&mut self, reactor: &mut Reactor, session: &mut Session, flow: FlowId, slot: usize) {
         reactor.with_scratch(|reactor, buffer| {
-            while let Some(length) = session.receive_datagram(flow, buffer) {
-                self.datagrams.deliver(reactor, slot, refusal::unescape(&buffer[..length]));
+            while let Some((length, class)) = session.receive_classed_datagram(flow, buffer) {
+                self.datagrams.deliver(reactor, slot, refusal::unescape(&buffer[..length]), class);
             }
         });
         self.datagrams.flush(reactor, slot);
@@ -99,7 +100,9 @@ impl Flows {
 
     pub fn serve_datagrams(&mut self, reactor: &mut Reactor, session: &mut Session, slot: usize) {
         let now = reactor.now;
-        if let Some(expired) = self.datagrams.handle(reactor, slot, |flow, data| session.send_datagram(now, flow, data))
+        if let Some(expired) = self
+            .datagrams
+            .handle(reactor, slot, |flow, data, class| session.send_classed_datagram(now, flow, data, class))
         {
             session.reset(expired, ResetCode::RESET);
         }
@@ -132,7 +135,7 @@ impl Flows {
             (Waiter::Connection(client, start), Ok(())) => self.connect(reactor, session, client, start, facts),
             (Waiter::Connection(client, start), Err(code)) => turn_away(client, &start, code),
             (Waiter::Datagram(relay, payload), _) => match relay.upgrade().filter(|_| outcome.is_ok()) {
-                Some(relay) => self.send(reactor, session, facts, Some(&relay), &payload),
+                Some(relay) => self.send(reactor, session, facts, Some(&relay), &payload, TrafficClass::default()),
                 None => reactor.journal.counters.datagrams_dropped += 1,
             },
         }

@@ -215,8 +215,10 @@ impl Role for Router {
                 }
             }
             Key::InterceptedUdp(_) | Key::Tun => reactor.drain(key, |reactor, buffer| {
-                if let Some((facts, payload)) = self.interception.receive(key, &mut flows.datagrams.tun, buffer)? {
-                    flows.send(reactor, session, facts, None, payload);
+                if let Some((facts, payload, class)) =
+                    self.interception.receive(key, &mut flows.datagrams.tun, buffer)?
+                {
+                    flows.send(reactor, session, facts, None, payload, class);
                 }
                 Ok(())
             }),

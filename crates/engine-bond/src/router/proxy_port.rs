@@ -151,7 +151,7 @@ impl Client {
             match socks::parse_datagram(&buffer[..length]).filter(|_| sender.ip() == self.address.ip()) {
                 Some((destination, payload)) => {
                     let facts = Facts::new(Protocol::Udp, Some(sender), destination);
-                    flows.send(reactor, session, facts, Some(relay), payload);
+                    flows.send(reactor, session, facts, Some(relay), payload, Default::default());
                 }
                 None => reactor.journal.counters.datagrams_dropped += 1,
             }

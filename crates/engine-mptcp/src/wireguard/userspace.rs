@@ -18,6 +18,8 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
 use socket2::SockRef;
 
+use proxy::socket::Envelope;
+
 use super::{Config, Key, Peer, Transfer, Tunnel};
 use crate::Result;
 
@@ -217,12 +219,12 @@ impl Device {
     /// Fails only when there is nothing more to read.
     fn receive_one(&mut self, input: &mut [u8], output: &mut [u8]) -> io::Result<()> {
         let socket = self.socket.as_ref().ok_or(io::ErrorKind::NotConnected)?;
-        let (length, sender, local) = proxy::socket::receive_at(socket, input)?;
+        let (length, envelope @ Envelope { remote: sender, local, .. }) = proxy::socket::receive_at(socket, input)?;
         let datagram = &input[..length];
         let number = match self.identity.limiter.verify_packet(Some(sender.ip()), datagram, output) {
             Ok(packet) => self.addressee(&packet),
             Err(TunnResult::WriteToNetwork(cookie)) => {
-                proxy::socket::send_from(socket, cookie, local, sender).ok().and(None)
+                proxy::socket::send_from(socket, cookie, &envelope, None).ok().and(None)
             }
             Err(_) => None,
         };
@@ -284,7 +286,12 @@ impl Session {
     fn send(&mut self, socket: &Option<UdpSocket>, result: &TunnResult) -> bool {
         let TunnResult::WriteToNetwork(datagram) = result else { return false };
         if let (Some(socket), Some(endpoint)) = (socket, self.transfer.endpoint) {
-            match proxy::socket::send_from(socket, datagram, self.called_at, endpoint) {
+            match proxy::socket::send_from(
+                socket,
+                datagram,
+                &Envelope { remote: endpoint, local: self.called_at, class: Default::default() },
+                None,
+            ) {
                 Ok(()) => self.transfer.sent += wire_length(datagram, endpoint),
                 Err(_) => self.transfer.failed_sends += 1,
             }

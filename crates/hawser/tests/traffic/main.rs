@@ -6,6 +6,7 @@ mod hub;
 mod links;
 mod processor;
 mod proxy_port;
+mod repair;
 mod resets;
 mod rules;
 mod streams;

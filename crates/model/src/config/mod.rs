@@ -75,6 +75,8 @@ pub struct Rule {
     pub dscp: Vec<u8>,
     pub priority: Option<Priority>,
     pub replicate: Option<bool>,
+    /// How long a datagram is worth delivering, one way.
+    pub deadline: Option<Duration>,
     /// Links' names, each of which may end in `*`.
     pub links: Option<Vec<String>>,
     pub block: Option<bool>,

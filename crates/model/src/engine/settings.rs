@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -120,6 +121,8 @@ pub struct Rule {
 
     pub priority: Option<Priority>,
     pub replicate: Option<bool>,
+    /// How long a datagram is worth delivering, one way.
+    pub deadline: Option<Duration>,
     /// The links allowed, as globs over their names and devices.
     pub links: Option<Vec<String>>,
     pub block: Option<bool>,

@@ -285,6 +285,16 @@ pub struct Counters {
     pub packets_shed: u64,
     /// UDP datagrams and pings for which there was no room or no socket.
     pub datagrams_dropped: u64,
+    /// Datagrams of both directions that arrived thanks to a repair, that arrived after their deadline, and that were
+    /// given up; and the bytes that repairs took.
+    #[serde(default)]
+    pub datagrams_repaired: u64,
+    #[serde(default)]
+    pub datagrams_late: u64,
+    #[serde(default)]
+    pub datagrams_lost: u64,
+    #[serde(default)]
+    pub datagram_repair_bytes: u64,
     /// Packets for the links that the kernel refused to send.
     #[serde(default)]
     pub sends_failed: u64,

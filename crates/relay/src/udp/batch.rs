@@ -1,10 +1,9 @@
 //! Joins a flow's datagrams of one length into one send, by segmentation offload. HTTP/3 downloads gain most.
 
-use std::io::IoSlice;
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::AsRawFd;
 
-use nix::sys::socket::{ControlMessage, MsgFlags, SockaddrStorage, sendmsg};
+use model::TrafficClass;
+use proxy::socket::{self, Envelope};
 
 /// The most that the kernel cuts one send into.
 const MAX_SEGMENTS: usize = 64;
@@ -17,30 +16,28 @@ pub struct Batch {
     bytes: Vec<u8>,
     segment: usize,
     count: usize,
+    class: TrafficClass,
 }
 
 impl Batch {
     /// Adds a datagram, after sending those that it cannot join. Returns how many could not be sent.
-    pub fn push(&mut self, socket: &UdpSocket, to: SocketAddr, datagram: &[u8]) -> u64 {
+    pub fn push(&mut self, socket: &UdpSocket, to: SocketAddr, datagram: &[u8], class: TrafficClass) -> u64 {
         let has_room = self.count < MAX_SEGMENTS && self.bytes.len() + datagram.len() <= MAX_BYTES;
-        let joins = has_room && datagram.len() == self.segment && !datagram.is_empty();
+        let joins = has_room && (datagram.len(), class) == (self.segment, self.class) && !datagram.is_empty();
         let failed = if joins { 0 } else { self.send(socket, to) };
         self.bytes.extend(datagram);
-        (self.segment, self.count) = (datagram.len(), self.count + 1);
+        (self.segment, self.count, self.class) = (datagram.len(), self.count + 1, class);
         failed
     }
 
     /// Returns how many could not be sent.
     pub fn send(&mut self, socket: &UdpSocket, to: SocketAddr) -> u64 {
-        let joined = || {
-            let (segment, to) = (self.segment as u16, SockaddrStorage::from(to));
-            let control = [ControlMessage::UdpGsoSegments(&segment)];
-            sendmsg(socket.as_raw_fd(), &[IoSlice::new(&self.bytes)], &control, MsgFlags::empty(), Some(&to))
-        };
+        let envelope = Envelope { remote: to, local: None, class: self.class };
+        let joined = || socket::send_from(socket, &self.bytes, &envelope, Some(self.segment as u16));
         // The kernel refuses to cut datagrams that need fragments, and so may a device.
         let singly = if self.count > 1 && joined().is_ok() { 0 } else { self.count };
         let datagrams = (0..singly).map(|index| &self.bytes[index * self.segment..][..self.segment]);
-        let failed = datagrams.filter(|datagram| socket.send_to(datagram, to).is_err()).count();
+        let failed = datagrams.filter(|datagram| socket::send_from(socket, datagram, &envelope, None).is_err()).count();
         self.bytes.clear();
         self.count = 0;
         failed as u64
@@ -60,7 +57,8 @@ mod tests {
         let (to, mut batch) = (receiver.local_addr().unwrap(), Batch::default());
         let lengths = [0, 0, 1200, 1200, 1200, 7, 1200].into_iter().chain([10; 70]);
         let datagrams: Vec<_> = lengths.enumerate().map(|(index, length)| vec![index as u8; length]).collect();
-        let failed: u64 = datagrams.iter().map(|datagram| batch.push(&sender, to, datagram)).sum();
+        let failed: u64 =
+            datagrams.iter().map(|datagram| batch.push(&sender, to, datagram, TrafficClass::default())).sum();
         assert_eq!(failed + batch.send(&sender, to), 0);
         let mut buffer = [0; 5000];
         for datagram in datagrams {

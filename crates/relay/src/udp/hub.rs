@@ -4,10 +4,11 @@ use std::io;
 use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 
 use bond::{FlowId, ResetCode};
-use model::Time;
+use model::{Time, TrafficClass};
 use policy::nat::{Mappings, Purpose};
 use policy::usage::Usage;
-use proxy::{outbound, socket};
+use proxy::outbound;
+use proxy::socket::{self, Envelope};
 
 use crate::reactor::{Key, Owner, Reactor};
 use crate::refusal::code_if_unreachable;
@@ -28,6 +29,7 @@ pub struct Reply<'a> {
     pub remote: SocketAddr,
     /// Or why `remote` is out of reach.
     pub payload: Result<&'a [u8], ResetCode>,
+    pub class: TrafficClass,
 }
 
 impl Ports {
@@ -66,17 +68,22 @@ impl Ports {
         self.mappings.map(purpose, |slot| {
             let socket = bind()?;
             socket::enlarge_buffers(&socket, BUFFERS);
+            socket::report_classes(&socket);
             reactor.watch(&socket, Key::Port(self.owner, slot)).map(|()| socket)
         })
     }
 
     /// Sends one of the router's datagrams.
-    pub fn send(&mut self, now: Time, id: FlowId, payload: &[u8]) -> io::Result<()> {
+    pub fn send(&mut self, now: Time, id: FlowId, payload: &[u8], class: TrafficClass) -> io::Result<()> {
         let (contact, purpose, socket) = self.mappings.contact(id).ok_or(io::ErrorKind::NotFound)?;
         let send = || match purpose {
-            Purpose::Udp(_) => socket.send_to(payload, contact.remote).map(drop),
             Purpose::Ping(_) => outbound::send_ping(socket, contact.remote.is_ipv6(), payload),
-            Purpose::Forwarded(_) => socket::send_from(socket, payload, contact.local, contact.remote),
+            _ => socket::send_from(
+                socket,
+                payload,
+                &Envelope { remote: contact.remote, local: contact.local, class },
+                None,
+            ),
         };
         // A first failure may only be the report of an ICMP error about an earlier datagram.
         send().or_else(|_| send())?;
@@ -90,7 +97,12 @@ impl Ports {
         let queued = std::iter::from_fn(move || outbound::take_refusal(self.mappings.get(slot)?.1));
         queued.take(MAX_REFUSALS).filter_map(move |refusal| {
             let (remote, code) = (refusal.destination, code_if_unreachable(&refusal.error)?);
-            Some(Reply { flow: self.mappings.flow_from(slot, remote)?, remote, payload: Err(code) })
+            Some(Reply {
+                flow: self.mappings.flow_from(slot, remote)?,
+                remote,
+                payload: Err(code),
+                class: TrafficClass::default(),
+            })
         })
     }
 
@@ -104,27 +116,27 @@ impl Ports {
         open: impl FnOnce(u16, SocketAddr) -> Option<FlowId>,
     ) -> io::Result<Option<Reply<'a>>> {
         let (purpose, socket) = self.mappings.get(slot).ok_or(io::ErrorKind::WouldBlock)?;
-        let (flow, payload) = match purpose {
+        let (flow, payload, class) = match purpose {
             Purpose::Udp(_) => {
-                let (length, from) = socket.recv_from(buffer)?;
-                (self.mappings.flow_from(slot, model::canonical(from)), Ok(&buffer[..length]))
+                let (length, Envelope { remote, class, .. }) = socket::receive_at(socket, buffer)?;
+                (self.mappings.flow_from(slot, remote), Ok(&buffer[..length]), class)
             }
             Purpose::Ping(_) => {
                 let payload = match socket.recv(buffer) {
                     Ok(length) => Ok(buffer.get(outbound::PING_HEADER..length).unwrap_or_default()),
                     Err(error) => Err(code_if_unreachable(&error).ok_or(error)?),
                 };
-                (self.mappings.flows_of(slot).next(), payload)
+                (self.mappings.flows_of(slot).next(), payload, TrafficClass::default())
             }
             Purpose::Forwarded(port) => {
-                let (length, caller, local) = socket::receive_at(socket, buffer)?;
+                let (length, Envelope { remote: caller, local, class }) = socket::receive_at(socket, buffer)?;
                 let flow = self.mappings.flow_from(slot, caller).or_else(|| {
                     let id = open(port, caller)?;
                     reactor.journal.counters.flows_opened += 1;
                     self.mappings.add_flow(reactor.now, id, slot, caller, local);
                     Some(id)
                 });
-                (flow, Ok(&buffer[..length]))
+                (flow, Ok(&buffer[..length]), class)
             }
         };
         let Some((flow, contact)) = flow.and_then(|id| Some((id, self.mappings.contacts.get_mut(&id)?))) else {
@@ -133,7 +145,7 @@ impl Ports {
         };
         contact.usage.sent += payload.map_or(0, <[u8]>::len) as u64;
         contact.used = reactor.now;
-        Ok(Some(Reply { flow, remote: contact.remote, payload }))
+        Ok(Some(Reply { flow, remote: contact.remote, payload, class }))
     }
 
     pub fn usages(&mut self) -> impl Iterator<Item = &mut Usage> {

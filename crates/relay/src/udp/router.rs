@@ -8,10 +8,11 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use bond::{FlowId, ResetCode};
-use model::{Destination, Protocol};
+use model::{Destination, Protocol, TrafficClass};
 use policy::nat::{Flow, FlowTable, Numbering, Pair};
 use policy::rules::Facts;
 use policy::usage::Usage;
+use proxy::socket::{self, Envelope};
 use proxy::tun::Tun;
 use proxy::{packet, socks, transparent};
 use socket2::SockRef;
@@ -116,6 +117,7 @@ impl Datagrams {
         facts: Facts,
     ) -> io::Result<usize> {
         let pair = pair_of(&facts, None).ok_or(io::ErrorKind::InvalidInput)?;
+        socket::report_classes(&socket);
         reactor.watch(&socket, Key::Datagrams(self.table.vacant_slot()))?;
         let slot = self.table.insert_forward(reactor.now, id, pair, facts, ReturnPath::Forward(socket));
         self.set_timer(reactor, slot);
@@ -140,7 +142,13 @@ impl Datagrams {
 
     /// Passes on a datagram from the hub, or its word that one was turned away. [`Datagrams::flush`] must follow before
     /// another flow's.
-    pub fn deliver(&mut self, reactor: &mut Reactor, slot: usize, datagram: Result<&[u8], ResetCode>) {
+    pub fn deliver(
+        &mut self,
+        reactor: &mut Reactor,
+        slot: usize,
+        datagram: Result<&[u8], ResetCode>,
+        class: TrafficClass,
+    ) {
         let Some(flow) = self.table.get_mut(slot) else { return };
         let payload = match datagram {
             Ok(payload) => payload,
@@ -149,9 +157,15 @@ impl Datagrams {
         flow.handle_received(reactor.now, payload.len());
         let (inside, dropped) = (flow.pair.inside, &mut reactor.journal.counters.datagrams_dropped);
         let sent = match (&flow.attached, &flow.pair.outside) {
-            (ReturnPath::Socket(socket), _) => return *dropped += self.batch.push(socket, inside, payload),
+            (ReturnPath::Socket(socket), _) => return *dropped += self.batch.push(socket, inside, payload, class),
             // A first failure may only be the report of an ICMP error about an earlier datagram.
-            (ReturnPath::Forward(socket), _) => socket.send(payload).or_else(|_| socket.send(payload)).is_ok(),
+            (ReturnPath::Forward(socket), _) => {
+                let send =
+                    || socket::send_from(socket, payload, &Envelope { remote: inside, local: None, class }, None);
+                send().or_else(|_| send()).is_ok()
+            }
+            // The other ways carry no class, so a mark of congestion becomes a loss, as RFC 6040 has it.
+            _ if class.is_marked() => false,
             (ReturnPath::Socks { relay, header }, _) => relay.upgrade().is_some_and(|relay| {
                 let parts = [IoSlice::new(header), IoSlice::new(payload)];
                 SockRef::from(&*relay).send_to_vectored(&parts, &inside.into()).is_ok()
@@ -186,16 +200,16 @@ impl Datagrams {
         &mut self,
         reactor: &mut Reactor,
         slot: usize,
-        mut send: impl FnMut(FlowId, &[u8]),
+        mut send: impl FnMut(FlowId, &[u8], TrafficClass),
     ) -> Option<FlowId> {
         let flow = self.table.get_mut(slot)?;
         let id = flow.id.ok();
         if let (ReturnPath::Forward(_), Some(id)) = (&flow.attached, id) {
             reactor.drain(Key::Datagrams(slot), |reactor, buffer| {
                 let ReturnPath::Forward(socket) = &flow.attached else { return Ok(()) };
-                let length = socket.recv(buffer)?;
+                let (length, Envelope { class, .. }) = socket::receive_at(socket, buffer)?;
                 flow.handle_sent(reactor.now, length);
-                send(id, &buffer[..length]);
+                send(id, &buffer[..length], class);
                 Ok(())
             });
         }

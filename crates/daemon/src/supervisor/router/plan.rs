@@ -73,6 +73,7 @@ impl Plan {
             dscp: rule.dscp.clone(),
             priority: rule.priority,
             replicate: rule.replicate,
+            deadline: rule.deadline,
             links: rule.links.clone(),
             block: rule.block,
         }

@@ -82,7 +82,7 @@ impl Router {
     }
 
     fn take_datagram(&mut self, reactor: &mut Reactor, key: Key, buffer: &mut [u8]) -> io::Result<()> {
-        let Some((facts, payload)) = self.interception.receive(key, &mut self.datagrams.tun, buffer)? else {
+        let Some((facts, payload, _)) = self.interception.receive(key, &mut self.datagrams.tun, buffer)? else {
             return Ok(());
         };
         let (protocol, &Destination::Address(remote)) = (facts.protocol, &facts.outside) else { return Ok(()) };
@@ -122,7 +122,7 @@ impl Router {
         };
         match found {
             Some((slot, datagram)) => {
-                self.datagrams.deliver(reactor, slot, datagram);
+                self.datagrams.deliver(reactor, slot, datagram, Default::default());
                 self.datagrams.flush(reactor, slot);
             }
             None => reactor.journal.counters.datagrams_dropped += 1,
@@ -227,7 +227,7 @@ impl Role for Router {
             }
             Key::Link(slot) => reactor.drain(key, |reactor, buffer| self.take_message(reactor, slot, buffer)),
             // The flow's time may be up. No message tells the hub, which ends its own.
-            Key::Datagrams(slot) => _ = self.datagrams.handle(reactor, slot, |_, _| {}),
+            Key::Datagrams(slot) => _ = self.datagrams.handle(reactor, slot, |_, _, _| {}),
             Key::Upkeep => self.tick(reactor),
             _ => {}
         }
