@@ -1,6 +1,7 @@
 //! The config file: versioned TOML that describes a router or a hub.
 
 pub mod atomic;
+mod device;
 mod edit;
 mod hub;
 mod link;

@@ -53,10 +53,6 @@ pub(super) fn read_link(section: &Section, earlier: &[LinkEntry]) -> Result<Link
     if earlier.iter().any(|other| other.name == name) {
         return Err(section.error("name", format!("repeats \"{name}\"; each link needs its own")));
     }
-    let rates = |up, down| -> Result<_, Error> {
-        let rate = |key| Ok::<_, Error>(section.optional(key)?.map(|Rate(bits)| bits));
-        Ok(UpDown { up: rate(up)?, down: rate(down)? })
-    };
     Ok(LinkEntry {
         name,
         interface,
@@ -65,14 +61,19 @@ pub(super) fn read_link(section: &Section, earlier: &[LinkEntry]) -> Result<Link
         carrier: section.optional("carrier")?.unwrap_or_default(),
         tier: section.optional("tier")?.unwrap_or_default(),
         cost: section.optional("cost")?.unwrap_or_default(),
-        cap: rates("cap_up", "cap_down")?,
-        known_rate: rates("rate_up", "rate_down")?,
+        cap: read_rates(section, "cap_up", "cap_down")?,
+        known_rate: read_rates(section, "rate_up", "rate_down")?,
         quota: read_quota(section)?,
         idle_budget: section.optional("idle_budget")?.map(|Allowance(bytes)| bytes),
     })
 }
 
-fn read_quota(section: &Section) -> Result<Option<Quota>, Error> {
+pub(super) fn read_rates(section: &Section, up: &str, down: &str) -> Result<UpDown<Option<u64>>, Error> {
+    let rate = |key| Ok::<_, Error>(section.optional(key)?.map(|Rate(bits)| bits));
+    Ok(UpDown { up: rate(up)?, down: rate(down)? })
+}
+
+pub(super) fn read_quota(section: &Section) -> Result<Option<Quota>, Error> {
     let day = section.within::<i64>("billing_day", 1..=31, "a day of the month, from 1 to 31")?;
     match section.optional("quota")? {
         Some(SizeEach(_, Cycle::Day)) if day.is_some() => {

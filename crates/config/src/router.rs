@@ -7,6 +7,7 @@ use model::config::{HubEntry, LinkEntry, RouterConfig, Rule};
 use model::units::Period;
 use model::{EngineKind, GateKey, Interface, Name, Profile, PublicKey, SecretKey};
 
+use super::device::{DEVICE, read_device};
 use super::link::{LINK, read_link};
 use super::mptcp::{self, MPTCP};
 use super::rule::{BYPASS, FORWARD, RULE, read_bypass, read_forwards, read_rule};
@@ -16,14 +17,15 @@ use super::{BOND, LIMITS, PROXY, SYSTEM, read_core, read_limits};
 
 const TOP: Shape = Shape { header: "", keys: &["version", "role", "engine", "name", "private_key"] };
 const HUB: Shape = Shape { header: "[[hub]]", keys: &["endpoint", "public_key", "invitation_key"] };
-const LAN: Shape = Shape { header: "[lan]", keys: &["interfaces", "isolated"] };
+const LAN: Shape = Shape { header: "[lan]", keys: &["interfaces", "isolated", "leases"] };
 const DNS: Shape = Shape { header: "[dns]", keys: &["servers"] };
 pub(super) const SCHEMA: Schema =
-    &[&TOP, &HUB, &LAN, &LINK, &BOND, &RULE, &BYPASS, &FORWARD, &PROXY, &DNS, &LIMITS, &WEB, &SYSTEM, &MPTCP];
+    &[&TOP, &HUB, &LAN, &LINK, &BOND, &RULE, &BYPASS, &FORWARD, &DEVICE, &PROXY, &DNS, &LIMITS, &WEB, &SYSTEM, &MPTCP];
 
 const MOST_HUBS: usize = 16;
 const MOST_LINKS: usize = EngineKind::Bond.most_links();
 const MOST_RULES: usize = 1000;
+const MOST_DEVICES: usize = 2000;
 /// The protocol has this many labels for sets of links.
 const MOST_LINK_SETS: usize = 64;
 
@@ -54,6 +56,13 @@ pub(super) fn read_router(top: &Section) -> Result<RouterConfig, Error> {
     } else if let Some(section) = link_sections.iter().find(|section| !section.has("interface")) {
         return Err(section.error("interface", "is missing: only a router with only = true under [proxy] needs none"));
     }
+    let mut devices = Vec::new();
+    for section in top.tables(&DEVICE, MOST_DEVICES)? {
+        if lan.is_empty() {
+            return Err(section.error("[[device]]", "needs `interfaces` under [lan]"));
+        }
+        devices.push(read_device(&section, &devices, &lan)?);
+    }
     let mut forwards = Vec::new();
     for section in top.tables(&FORWARD, MOST_RULES)? {
         read_forwards(&section, &mut forwards)?;
@@ -75,6 +84,8 @@ pub(super) fn read_router(top: &Section) -> Result<RouterConfig, Error> {
         rules: read_rules(top, &links)?,
         bypasses: bypass_sections.iter().map(|section| read_bypass(section, &links)).collect::<Result<_, _>>()?,
         forwards,
+        devices,
+        leases: lan_section.optional::<String>("leases")?.map(Into::into),
         links,
         proxy: proxy.optional("listen")?,
         proxy_only,

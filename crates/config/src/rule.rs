@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use model::Protocol;
 use model::config::{Bypass, LinkEntry, Match, Rule};
 use model::engine::Forward;
+use model::{Name, Protocol};
 
 use super::section::{Error, Section, Shape};
 use super::value::{Dscp, nearest};
@@ -19,6 +19,9 @@ pub(super) const RULE: Shape = Shape {
         "destination",
         "lan_interface",
         "dscp",
+        "mac",
+        "domain",
+        "name",
         "priority",
         "replicate",
         "links",
@@ -27,7 +30,7 @@ pub(super) const RULE: Shape = Shape {
 };
 pub(super) const BYPASS: Shape = Shape {
     header: "[[bypass]]",
-    keys: &["protocol", "port", "source", "destination", "lan_interface", "mac", "link"],
+    keys: &["protocol", "port", "source", "destination", "lan_interface", "mac", "domain", "link"],
 };
 pub(super) const FORWARD: Shape = Shape { header: "[[forward]]", keys: &["protocol", "port", "to"] };
 
@@ -38,6 +41,8 @@ fn read_match(section: &Section) -> Result<Match, Error> {
         sources: section.any_of("source")?,
         destinations: section.any_of("destination")?,
         interfaces: section.any_of("lan_interface")?,
+        macs: section.any_of("mac")?,
+        domains: section.any_of("domain")?,
     };
     if traffic.protocols == [Protocol::Icmp] && !traffic.ports.is_empty() {
         return Err(section.error("port", "can match nothing, since ICMP has no ports"));
@@ -66,9 +71,13 @@ fn links_called(section: &Section, key: &str, word: String, links: &[LinkEntry])
 }
 
 pub(super) fn read_rule(section: &Section, links: &[LinkEntry]) -> Result<Rule, Error> {
-    let allowed = section.any_of("links")?.into_iter().map(|word| links_called(section, "links", word, links));
+    let allowed = section.any_of("links")?.into_iter().map(|word: String| match word.strip_prefix('!') {
+        Some(word) => Ok(format!("!{}", links_called(section, "links", word.trim().into(), links)?)),
+        None => links_called(section, "links", word, links),
+    });
     let allowed: Vec<_> = allowed.collect::<Result<_, _>>()?;
     let rule = Rule {
+        name: section.optional("name")?.map(|Name(name)| name),
         traffic: read_match(section)?,
         dscp: section.any_of("dscp")?.into_iter().map(|Dscp(code)| code).collect(),
         priority: section.optional("priority")?,
@@ -91,11 +100,10 @@ pub(super) fn read_rule(section: &Section, links: &[LinkEntry]) -> Result<Rule, 
 pub(super) fn read_bypass(section: &Section, links: &[LinkEntry]) -> Result<Bypass, Error> {
     let bypass = Bypass {
         traffic: read_match(section)?,
-        macs: section.any_of("mac")?,
         link: section.optional("link")?.map(|word| links_called(section, "link", word, links)).transpose()?,
     };
-    if bypass.traffic == Match::default() && bypass.macs.is_empty() {
-        let problem = "is missing: with no `source`, `mac`, `destination`, `port`, `protocol` or \
+    if bypass.traffic == Match::default() {
+        let problem = "is missing: with no `source`, `mac`, `destination`, `domain`, `port`, `protocol` or \
                            `lan_interface`, everything would bypass the bond";
         return Err(section.error("destination", problem));
     }

@@ -46,7 +46,7 @@ macro_rules! read_by_parsing {
         }
     )+};
 }
-read_by_parsing!(Size, Rate, Allowance, Period, Endpoint, Name, Interface, Mac);
+read_by_parsing!(Size, Rate, Allowance, Period, Endpoint, Name, Interface, Mac, model::Domain);
 
 macro_rules! read_whole_numbers {
     ($($type:ty),+) => {$(
@@ -81,6 +81,12 @@ impl FromValue for bool {
 impl FromValue for SocketAddr {
     fn from_value(value: &Value) -> Result<Self, String> {
         parsed(value, r#"an IP address and port, such as "192.168.1.10:80" or "[2001:db8::1]:80""#)
+    }
+}
+
+impl FromValue for IpAddr {
+    fn from_value(value: &Value) -> Result<Self, String> {
+        parsed::<IpAddr>(value, r#"one IP address, such as "192.168.1.10""#).map(|address| address.to_canonical())
     }
 }
 

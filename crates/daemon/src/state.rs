@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 
+pub(crate) const DEVICE_QUOTAS: &str = "device-quota.json";
 pub(crate) const HUB_ADDRESSES: &str = "hubs.json";
 pub(crate) const LINKS_OFF: &str = "links.json";
 pub(crate) const QUOTAS: &str = "quota.json";

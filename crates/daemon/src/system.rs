@@ -69,3 +69,21 @@ pub(crate) fn real_path(path: &std::path::Path) -> std::path::PathBuf {
         _ => path.clone(),
     })
 }
+
+/// Where dnsmasq keeps its leases on Debian, and on OpenWrt.
+const USUAL_LEASES: [&str; 2] = ["/var/lib/misc/dnsmasq.leases", "/tmp/dhcp.leases"];
+/// Room for ten thousand leases.
+const LARGEST_LEASES: u64 = 1 << 20;
+
+/// The text of the lease file, or nothing if there is none.
+pub(crate) fn leases(configured: Option<&std::path::Path>) -> String {
+    use std::io::Read;
+    use std::os::unix::fs::OpenOptionsExt;
+
+    // Anyone may put a pipe in /tmp, and opening that must not wait.
+    let open = |path| std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok();
+    let file = configured.map_or_else(|| USUAL_LEASES.iter().find_map(|path| open(path.as_ref())), open);
+    let mut bytes = Vec::new();
+    file.map(|file| file.take(LARGEST_LEASES).read_to_end(&mut bytes));
+    String::from_utf8_lossy(&bytes).into_owned()
+}

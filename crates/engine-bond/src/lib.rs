@@ -44,6 +44,7 @@ mod tests {
     fn a_new_device_takes_the_place_of_the_old() {
         let key = bond::SecretKey([7; 32]);
         let settings = |tun: Option<UnixDatagram>| RouterSettings {
+            names: None,
             hub: HubTarget { key: key.public(), gate: key.gate(), addresses: Vec::new() },
             links: Vec::new(),
             rules: Vec::new(),

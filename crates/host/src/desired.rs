@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
+use model::{DeviceLimit, UpDown};
 
 /// Where intercepted TCP and UDP arrive: transparent sockets on `127.0.0.1` and `[::1]`.
 /// It lies above the kernel's ephemeral range, so that no client socket takes it by chance.
@@ -46,6 +47,13 @@ pub struct Intercept {
     pub bypasses: Vec<(Traffic, Option<Vec<String>>)>,
     /// What may leave unbonded by these interfaces only.
     pub confinements: Vec<(Traffic, Vec<String>)>,
+    /// How many lists of domains there are. [`crate::DomainSets`] fills them with addresses.
+    pub domain_lists: usize,
+    pub device_limits: Vec<DeviceLimit>,
+    /// For LAN interfaces, the cap on each address that `device_limits` does not know yet.
+    pub lan_caps: Vec<(Vec<String>, UpDown<Option<u64>>)>,
+    /// What a device sends to this port of the router is bound for the internet too.
+    pub proxy_port: Option<u16>,
 }
 
 impl Intercept {
@@ -86,4 +94,6 @@ pub struct Traffic {
     /// LAN interfaces, with wildcards.
     pub interfaces: Vec<String>,
     pub dscp: Vec<u8>,
+    /// The number of a list of domains.
+    pub domains: Option<usize>,
 }

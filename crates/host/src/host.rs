@@ -6,7 +6,7 @@ use crate::installer::Installer;
 use crate::netlink::Netlink;
 use crate::snapshot::Snapshot;
 use crate::watch::{Subscription, Watcher};
-use crate::{Desired, Link, Result, Scope, check_privilege, find_links, nft, tun};
+use crate::{Desired, DomainSets, Link, Result, Scope, check_privilege, find_links, nft, tun};
 
 /// Keeps the machine in a desired state. Use it from threads in the network namespace that it was started in.
 ///
@@ -23,6 +23,7 @@ struct State {
     netlink: Netlink,
     desired: Desired,
     installer: Option<Installer>,
+    domains: DomainSets,
     links: Option<Vec<Link>>,
     on_links: OnLinks,
 }
@@ -49,6 +50,7 @@ impl Host {
             netlink: Netlink::open_route()?,
             desired: Desired::default(),
             installer: None,
+            domains: DomainSets::default(),
             links: None,
             on_links: Box::new(on_links),
         };
@@ -92,6 +94,16 @@ impl Host {
         Some(Arc::clone(&lock(&self.state).installer.as_ref()?.tun))
     }
 
+    /// The LAN's addresses, with what each has moved since the last call.
+    pub fn read_lan(&self) -> Vec<model::LanAddress> {
+        let State { installer, netlink, .. } = &mut *lock(&self.state);
+        installer.as_mut().map_or(Vec::new(), |installer| installer.meter.take(netlink))
+    }
+
+    pub fn domain_sets(&self) -> DomainSets {
+        lock(&self.state).domains.clone()
+    }
+
     /// Restores the machine.
     pub fn stop(self) -> Result<()> {
         drop(self.watcher);
@@ -105,7 +117,7 @@ impl State {
             self.uninstall()?;
         } else if self.installer.is_none() {
             preflight(&desired)?;
-            self.installer = Some(Installer::new(&self.state_dir)?);
+            self.installer = Some(Installer::new(&self.state_dir, self.domains.clone())?);
         }
         self.desired = desired;
         self.reconcile()

@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use crate::domain_sets::DomainSets;
 use crate::ledger::{ROUTER_RECORD, router_changes};
+use crate::meter::Meter;
 use crate::netlink::Netlink;
 use crate::routing::{Family, Owner};
 use crate::site::Site;
@@ -31,12 +33,14 @@ pub(crate) struct Installer {
     /// Whether an earlier run left its state installed.
     pub inherited: bool,
     pub table: nft::Table,
+    pub meter: Meter,
+    domains: DomainSets,
     /// What the flows now tracked were classified by.
     classified_by: Option<Intercept>,
 }
 
 impl Installer {
-    pub fn new(state_dir: &Path) -> Result<Self> {
+    pub fn new(state_dir: &Path, domains: DomainSets) -> Result<Self> {
         let mut ledger = Ledger::resume(state_dir.join(ROUTER_RECORD), &router_changes())?;
         let inherited = !ledger.changes().is_empty();
         // The device is not yet persistent, so it needs no record yet. Only one process can hold it, which makes it the
@@ -44,8 +48,9 @@ impl Installer {
         let (device, tun) = tun::open(tun::NAME).map(|(device, descriptor)| (device, Arc::new(descriptor)))?;
         router_changes().into_iter().for_each(|change| ledger.record(change));
         let table = nft::Table::new(firewall::TABLE);
+        let meter = Meter::new().cannot("open a netlink socket")?;
         let (slots, uplinks) = Default::default();
-        Ok(Self { ledger, device, tun, slots, uplinks, inherited, table, classified_by: None })
+        Ok(Self { ledger, device, tun, slots, uplinks, inherited, table, meter, domains, classified_by: None })
     }
 
     /// Makes the TUN device again if another program has deleted it, and says whether it did.
@@ -139,10 +144,20 @@ impl Installer {
             forwarding_interfaces: names.filter(|name| was_on(&sysctl::ipv4(name, "forwarding"))).cloned().collect(),
             filters_bridges: sysctl::exists("net/bridge/bridge-nf-call-iptables"),
         };
-        self.table.load(firewall::render(site, &machine))?;
+        self.meter.follow(site);
+        let body = firewall::render(site, &machine);
+        if !self.table.holds(&body) {
+            // Loading empties the counters. Those of an earlier run's table have been charged already.
+            if self.table.is_loaded() {
+                self.meter.collect();
+            }
+            let members = self.domains.lock();
+            self.table.replace(body, &members.commands(site.intercept.domain_lists))?;
+            self.meter.restart();
+        }
 
         // Masquerading itself moves a flow from one exit to another.
-        let classified_by = Some(Intercept { exits: Vec::new(), ..site.intercept.clone() });
+        let classified_by = Some(Intercept { exits: Vec::new(), device_limits: Vec::new(), ..site.intercept.clone() });
         if self.classified_by != classified_by {
             // A call or a ping never ends by itself, so it would otherwise stay on a path that is no longer meant.
             let unbonded = mark::ANY_LINK | mark::UNBONDED_DATAGRAMS;

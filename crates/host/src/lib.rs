@@ -6,6 +6,7 @@
 
 pub mod conntrack;
 mod desired;
+mod domain_sets;
 mod error;
 mod firewall;
 mod host;
@@ -13,10 +14,13 @@ mod installer;
 mod ledger;
 mod link;
 pub mod mark;
+mod meter;
+pub mod neighbours;
 pub mod netlink;
 pub mod nft;
 pub mod path_manager;
 pub mod routing;
+mod set_elements;
 mod site;
 pub mod snapshot;
 mod steering;
@@ -25,6 +29,7 @@ pub mod tun;
 pub mod watch;
 
 pub use desired::{Desired, Exit, Intercept, Mode, Scope, TPROXY_PORT, Traffic};
+pub use domain_sets::{AnswerLog, DomainSets};
 pub use error::{Context, Error, Result};
 pub use host::{Host, preflight};
 pub use ledger::{Change, Ledger, MPTCP_ENGINE_RECORD, is_recorded, undo, undo_abandoned};

@@ -77,13 +77,35 @@ impl Netlink {
 
     fn exchange(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<Answer> {
         self.sequence = self.sequence.wrapping_add(1);
+        self.socket.send(&self.message(kind, flags, payload), 0)?;
+        self.answer()
+    }
+
+    /// Sends one change to nftables, which takes them only as transactions.
+    pub(crate) fn transact(&mut self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let bracket = |kind| self.message(kind as u16, 0, &[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]);
+        let change = self.message(kind, flags | NLM_F_ACK, payload);
+        self.socket
+            .send(&[bracket(libc::NFNL_MSG_BATCH_BEGIN), change, bracket(libc::NFNL_MSG_BATCH_END)].concat(), 0)?;
+        self.answer().map(drop)
+    }
+
+    /// The socket itself, for messages that come unasked.
+    pub(crate) fn into_socket(self) -> Socket {
+        self.socket
+    }
+
+    fn message(&self, kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
         let mut header = NetlinkHeader::default();
         header.length = (header.buffer_len() + payload.len()) as u32;
         header.message_type = kind;
         header.flags = flags | NLM_F_REQUEST;
         header.sequence_number = self.sequence;
-        self.socket.send(&[&emit(&header), payload].concat(), 0)?;
+        [&emit(&header), payload].concat()
+    }
 
+    fn answer(&mut self) -> io::Result<Answer> {
         let mut answer = Answer { payloads: Vec::new(), interrupted: false };
         loop {
             let datagram = match self.socket.recv_from_full() {
@@ -163,6 +185,14 @@ impl<'a> Attributes<'a> {
         let found = NlasIterator::new(self.0).map_while(Result::ok).find(|attribute| attribute.kind() == kind)?;
         let length = usize::from(found.length());
         found.into_inner().get(4..length)
+    }
+
+    /// The contents of each attribute of a list.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        NlasIterator::new(self.0).map_while(Result::ok).map(|item| {
+            let length = usize::from(item.length());
+            Self(item.into_inner().get(4..length).unwrap_or_default())
+        })
     }
 
     pub fn nested(self, kind: u16) -> Self {

@@ -18,6 +18,10 @@ const FEATURES: [(&str, &str, &str); 6] = [
     ("masquerade", "masquerading", "run `modprobe nft_masq` (OpenWrt: install kmod-nft-nat)"),
 ];
 
+pub(crate) const ROUTER_TABLE: &str = "hawser";
+/// Starts the name of each set whose elements come and go while the table stays as it was loaded.
+const LIVE: &str = "live_";
+
 /// A table of the `inet` family that is kept as its owner wants it.
 pub struct Table {
     name: &'static str,
@@ -36,10 +40,17 @@ impl Table {
 
     /// Replaces the table's contents in one transaction, unless they are these already.
     pub fn load(&mut self, body: String) -> Result<()> {
-        if self.loaded.as_ref().is_none_or(|(loaded, _)| *loaded != body) {
-            run(&["-f", "-"], &format!("{}table inet {} {{\n{body}}}\n", deletion(self.name), self.name))?;
-            self.loaded = Some((body, list(self.name)));
-        }
+        if self.holds(&body) { Ok(()) } else { self.replace(body, "") }
+    }
+
+    pub(crate) fn holds(&self, body: &str) -> bool {
+        self.loaded.as_ref().is_some_and(|(loaded, _)| loaded == body)
+    }
+
+    /// `commands` run in the same transaction.
+    pub(crate) fn replace(&mut self, body: String, commands: &str) -> Result<()> {
+        run(&["-f", "-"], &format!("{}table inet {} {{\n{body}}}\n{commands}", deletion(self.name), self.name))?;
+        self.loaded = Some((body, list(self.name)));
         Ok(())
     }
 
@@ -55,9 +66,11 @@ pub(crate) fn delete(table: &str) -> Result<()> {
     run(&["-f", "-"], &deletion(table)).map(drop)
 }
 
-/// The table as the kernel has it, or `None` if it is gone.
+/// The table as the kernel has it, without its live sets, or `None` if it is gone.
 fn list(table: &str) -> Option<String> {
-    run(&["--stateless", "list", "table", "inet", table], "").ok()
+    let listing = run(&["--stateless", "list", "table", "inet", table], "").ok()?;
+    // Each set and chain ends with a brace that is indented once.
+    Some(listing.split_inclusive("\n\t}\n").filter(|part| !part.contains(&format!("\tset {LIVE}"))).collect())
 }
 
 /// Whether a table with these contents would load.

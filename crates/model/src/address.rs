@@ -40,6 +40,13 @@ impl Destination {
         }
     }
 
+    pub fn domain(&self) -> Option<crate::Domain> {
+        match self {
+            Self::Address(_) => None,
+            Self::Name(name, _) => Some(crate::Domain(name.trim_end_matches('.').to_ascii_lowercase())),
+        }
+    }
+
     pub fn port(&self) -> u16 {
         match self {
             Self::Address(address) => address.port(),

@@ -1,6 +1,8 @@
-//! What the kernel says of the links' interfaces, and of the flows that leave by them outside the bond.
+//! What the kernel says of the links' interfaces, of the flows that leave by them outside the bond, and of the LAN.
 
 use std::net::{IpAddr, SocketAddr};
+
+use crate::{Mac, UpDown};
 
 /// An interface that is a link.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -43,4 +45,45 @@ pub struct UnbondedFlow {
     /// With port 0 if the protocol has none.
     pub destination: SocketAddr,
     pub is_answered: bool,
+}
+
+/// An address on a LAN, and the bytes that it has exchanged with the internet since the last reading.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LanAddress {
+    pub address: IpAddr,
+    /// Absent behind another router, and on a LAN that is not Ethernet.
+    pub mac: Option<Mac>,
+    pub lan: Option<String>,
+    pub bytes: UpDown<u64>,
+}
+
+/// What the firewall holds one device to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct DeviceLimit {
+    pub macs: Vec<Mac>,
+    pub addresses: Vec<IpAddr>,
+    /// Bits a second.
+    pub cap: UpDown<Option<u64>>,
+    /// Its quota is spent.
+    pub refused: bool,
+}
+
+/// The bytes that one device has moved since they were last taken.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceTraffic {
+    /// Its MAC, or else its address.
+    pub id: String,
+    pub name: Option<String>,
+    pub lan: Option<String>,
+    pub up: u64,
+    pub down: u64,
+}
+
+/// An address that a name in one of the rules' lists of domains stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct DomainAddress {
+    pub list: usize,
+    /// The index of the isolated LAN for which alone this holds. Without one, it holds for all.
+    pub lan: Option<u32>,
+    pub address: IpAddr,
 }

@@ -4,6 +4,15 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::str::FromStr;
 
+fn is_host_name(host: &str) -> bool {
+    let is_label = |label: &str| {
+        (1..64).contains(&label.len()) && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
+    let is_mistyped_address =
+        host.rsplit('.').next().is_some_and(|last| last.bytes().all(|byte| byte.is_ascii_digit()));
+    host.len() <= 253 && host.split('.').all(is_label) && !is_mistyped_address
+}
+
 /// A host, by name or address, and a port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -22,15 +31,10 @@ impl FromStr for Endpoint {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_label = |label: &str| {
-            (1..64).contains(&label.len()) && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
-        };
         let by_name = || {
             let (host, port) = text.rsplit_once(':')?;
             let host = host.strip_suffix('.').unwrap_or(host).to_ascii_lowercase();
-            let is_mistyped_address = host.rsplit('.').next()?.bytes().all(|byte| byte.is_ascii_digit());
-            let is_name = host.len() <= 253 && host.split('.').all(is_label) && !is_mistyped_address;
-            is_name.then_some(Self { host, port: port.parse().ok()? })
+            is_host_name(&host).then_some(Self { host, port: port.parse().ok()? })
         };
         let endpoint = match text.parse::<SocketAddr>() {
             Ok(address) if address.ip().is_unspecified() => None,
@@ -94,7 +98,7 @@ impl FromStr for Interface {
 }
 
 /// An Ethernet address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Mac(pub [u8; 6]);
 
 impl FromStr for Mac {
@@ -105,4 +109,45 @@ impl FromStr for Mac {
         let mac = octets.and_then(|octets| octets.try_into().ok());
         mac.map(Self).ok_or(r#"an Ethernet address, such as "02:00:5e:10:00:01""#)
     }
+}
+
+impl fmt::Display for Mac {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0.map(|byte| format!("{byte:02x}")).join(":"))
+    }
+}
+
+/// A name in the DNS, which stands for its subdomains too. It is in lower case, with no dot at either end.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Domain(pub String);
+
+impl Domain {
+    /// A name, then each domain that it is in: `www.bank.example`, `bank.example`, `example`.
+    pub fn enclosing(name: &str) -> impl Iterator<Item = &str> {
+        std::iter::successors(Some(name.trim_end_matches('.')), |name| Some(name.split_once('.')?.1))
+    }
+}
+
+impl std::borrow::Borrow<str> for Domain {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Domain {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let name = text.strip_prefix("*.").unwrap_or(text).trim_matches('.').to_ascii_lowercase();
+        is_host_name(&name)
+            .then_some(Self(name))
+            .ok_or(r#"a name alone, such as "bank.example", with any letters beyond ASCII in their xn-- form"#)
+    }
+}
+
+/// Whether a rule's `links` allow a link. A word after `!` leaves links out; with only such words, all others are in.
+pub fn allows_link(words: &[String], is_called: impl Fn(&str) -> bool) -> bool {
+    let mut wanted = words.iter().filter(|word| !word.starts_with('!')).peekable();
+    let is_left_out = words.iter().filter_map(|word| word.strip_prefix('!')).any(&is_called);
+    !is_left_out && (wanted.peek().is_none() || wanted.any(|word| is_called(word)))
 }

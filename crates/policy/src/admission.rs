@@ -14,6 +14,19 @@ const MAX_DEVICES: usize = 4096;
 /// Descriptors that a hub keeps from the routers' flows, so that links and the control socket can always be opened.
 const RESERVED_DESCRIPTORS: u64 = 512;
 
+/// What makes several addresses one device.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Identity {
+    Mac(model::Mac),
+    Address(IpAddr),
+}
+
+impl Identity {
+    fn of(address: IpAddr, facts: &Facts) -> Self {
+        facts.mac.filter(|_| facts.is_neighbour).map_or(Self::Address(address), Self::Mac)
+    }
+}
+
 /// Why a router does not open a flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -36,7 +49,7 @@ impl Refusal {
 pub struct Admission {
     pub rules: Rules,
     /// The numbers by which the scheduler tells devices apart.
-    devices: HashMap<IpAddr, u16>,
+    devices: HashMap<Identity, u16>,
 }
 
 impl Admission {
@@ -45,11 +58,15 @@ impl Admission {
         // The hub may use any of a name's addresses, so a block on one holds for all; otherwise the first, which it
         // tries first, decides. A name's owner can change its addresses, so they never lift a block on the name.
         let mut policy = self.rules.policy(facts)?;
+        let domains = Vec::from_iter(facts.outside.domain());
         for &ip in facts.resolved.iter().rev() {
             let outside = SocketAddr::new(ip, facts.outside.port()).into();
-            policy = self.rules.policy(&Facts { outside, ..facts.clone() })?;
+            policy = self.rules.policy(&Facts { outside, domains: domains.clone(), ..facts.clone() })?;
         }
-        Some(Policy { device: facts.inside.map_or(0, |inside| self.device(inside.ip())), ..policy })
+        Some(Policy {
+            device: facts.inside.map_or(0, |inside| self.device(Identity::of(inside.ip(), facts))),
+            ..policy
+        })
     }
 
     /// Opens a flow in `session` with the policy that the rules give it, or says why not.
@@ -65,7 +82,7 @@ impl Admission {
         session.open(now, address.opening(policy, confirm)).map_err(Refusal::Session)
     }
 
-    fn device(&mut self, address: IpAddr) -> u16 {
+    fn device(&mut self, address: Identity) -> u16 {
         if self.devices.len() >= MAX_DEVICES && !self.devices.contains_key(&address) {
             self.devices.clear();
         }

@@ -1,11 +1,13 @@
 //! Turns what is known of a flow into its policy.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, SocketAddr};
 
 use bond::{Policy, Priority};
 use ipnet::IpNet;
 use model::engine::Rule;
-use model::{Destination, Protocol};
+use model::{Destination, Domain, Mac, Protocol};
+use prefix_trie::joint::JointPrefixSet;
 use wildmatch::WildMatch;
 
 /// DNS, and DNS over TLS and QUIC. Everything else waits for these, so by default they wait for nothing.
@@ -24,12 +26,19 @@ pub struct Facts {
     pub port: Option<u16>,
     pub interface: Option<u32>,
     pub dscp: Option<u8>,
+    /// The Ethernet address from which the device's packets come: its own, or that of a router in front of it.
+    pub mac: Option<Mac>,
+    /// Whether `mac` is the device's own, and so its identity.
+    pub is_neighbour: bool,
+    /// Those of the rules' domains that `outside` is known to be in.
+    pub domains: Vec<Domain>,
 }
 
 impl Facts {
     pub fn new(protocol: Protocol, inside: Option<SocketAddr>, outside: Destination) -> Self {
         let port = (protocol != Protocol::Icmp).then(|| outside.port());
-        Self { protocol, inside, outside, resolved: Vec::new(), port, interface: None, dscp: None }
+        let (resolved, interface, dscp, mac, is_neighbour, domains) = Default::default();
+        Self { protocol, inside, outside, resolved, port, interface, dscp, mac, is_neighbour, domains }
     }
 }
 
@@ -37,9 +46,50 @@ impl Facts {
 #[derive(Debug, PartialEq, Eq)]
 pub struct TooManyLinkSets;
 
+/// A rule, with its long lists in forms whose lookup does not depend on their length.
+struct Indexed {
+    rule: Rule,
+    sources: JointPrefixSet<IpNet>,
+    destinations: JointPrefixSet<IpNet>,
+    domains: HashSet<Domain>,
+}
+
+impl PartialEq for Indexed {
+    fn eq(&self, other: &Self) -> bool {
+        self.rule == other.rule
+    }
+}
+
+impl Indexed {
+    fn new(rule: Rule) -> Self {
+        let tree = |prefixes: &[IpNet]| prefixes.iter().copied().collect();
+        let domains = rule.domains.iter().cloned().collect();
+        Self { sources: tree(&rule.sources), destinations: tree(&rule.destinations), domains, rule }
+    }
+
+    /// A condition on something unknown, such as the address behind a name, is not met.
+    fn matches(&self, facts: &Facts) -> bool {
+        fn meets<C, V>(conditions: &[C], value: Option<V>, test: impl Fn(V) -> bool) -> bool {
+            conditions.is_empty() || value.is_some_and(test)
+        }
+        let rule = &self.rule;
+        let holds = |tree: &JointPrefixSet<IpNet>, ip: IpAddr| tree.get_lpm(&ip.into()).is_some();
+        let is_listed = |name: &str| Domain::enclosing(name).any(|domain| self.domains.contains(domain));
+        meets(&rule.protocols, Some(facts.protocol), |protocol| rule.protocols.contains(&protocol))
+            && meets(&rule.ports, facts.port, |port| rule.ports.iter().any(|range| range.contains(&port)))
+            && meets(&rule.sources, facts.inside, |inside| holds(&self.sources, inside.ip()))
+            && meets(&rule.destinations, facts.outside.ip(), |ip| holds(&self.destinations, ip))
+            && meets(&rule.interfaces, facts.interface, |interface| rule.interfaces.contains(&interface))
+            && meets(&rule.dscp, facts.dscp, |dscp| rule.dscp.contains(&dscp))
+            && meets(&rule.macs, facts.mac, |mac| rule.macs.contains(&mac))
+            && (rule.domains.is_empty()
+                || facts.domains.iter().chain(&facts.outside.domain()).any(|name| is_listed(&name.0)))
+    }
+}
+
 #[derive(Default, PartialEq)]
 pub struct Rules {
-    rules: Vec<Rule>,
+    rules: Vec<Indexed>,
     /// The different lists of links that rules name. A list's place here is its label.
     link_sets: Vec<Vec<String>>,
 }
@@ -55,28 +105,38 @@ impl Rules {
         if link_sets.len() > u64::BITS as usize {
             return Err(TooManyLinkSets);
         }
-        Ok(Self { rules, link_sets })
-    }
-
-    /// Whether a flow's LAN interface can matter, so that it is worth looking up.
-    pub fn match_interfaces(&self) -> bool {
-        self.rules.iter().any(|rule| !rule.interfaces.is_empty())
+        Ok(Self { rules: rules.into_iter().map(Indexed::new).collect(), link_sets })
     }
 
     /// Whether a name's addresses must be known before a flow to it opens.
     pub fn match_destinations(&self) -> bool {
-        self.rules.iter().any(|rule| !rule.destinations.is_empty())
+        self.rules.iter().any(|one| !one.rule.destinations.is_empty())
     }
 
-    /// One bit for each list that names a link, by its own name or by its device's.
+    /// Whether a flow must wait until its device's Ethernet address is known.
+    pub fn match_macs(&self) -> bool {
+        self.rules.iter().any(|one| !one.rule.macs.is_empty())
+    }
+
+    /// One bit for each list that allows a link, by its own name or by its device's.
     pub fn labels(&self, name: &str, device: Option<&str>) -> u64 {
-        let names = |glob: &String| device.into_iter().chain([name]).any(|name| WildMatch::new(glob).matches(name));
-        self.link_sets.iter().enumerate().filter(|(_, set)| set.iter().any(names)).map(|(label, _)| 1 << label).sum()
+        let is_called = |glob: &str| device.into_iter().chain([name]).any(|name| WildMatch::new(glob).matches(name));
+        let allowing = self.link_sets.iter().enumerate().filter(|(_, set)| model::allows_link(set, is_called));
+        allowing.map(|(label, _)| 1 << label).sum()
+    }
+
+    fn matching<'a>(&'a self, facts: &Facts) -> impl Iterator<Item = &'a Rule> {
+        self.rules.iter().filter(|one| one.matches(facts)).map(|one| &one.rule)
+    }
+
+    /// The name of the first named rule that a flow meets.
+    pub fn name_for(&self, facts: &Facts) -> Option<String> {
+        self.matching(facts).find_map(|rule| rule.name.clone())
     }
 
     /// `None` if the flow is blocked. The device is left for the caller to number.
     pub fn policy(&self, facts: &Facts) -> Option<Policy> {
-        let matching = || self.rules.iter().filter(|rule| matches(rule, facts));
+        let matching = || self.matching(facts);
         if matching().find_map(|rule| rule.block) == Some(true) {
             return None;
         }
@@ -90,20 +150,6 @@ impl Rules {
             device: 0,
         })
     }
-}
-
-fn matches(rule: &Rule, facts: &Facts) -> bool {
-    /// A condition on something unknown, such as the address behind a name, is not met.
-    fn meets<C, V: Copy>(conditions: &[C], value: Option<V>, test: impl Fn(&C, V) -> bool) -> bool {
-        conditions.is_empty() || value.is_some_and(|value| conditions.iter().any(|condition| test(condition, value)))
-    }
-    let holds = |net: &IpNet, ip: IpAddr| net.contains(&ip);
-    meets(&rule.protocols, Some(facts.protocol), |wanted, protocol| *wanted == protocol)
-        && meets(&rule.ports, facts.port, |range, port| range.contains(&port))
-        && meets(&rule.sources, facts.inside.map(|inside| inside.ip()), holds)
-        && meets(&rule.destinations, facts.outside.ip(), holds)
-        && meets(&rule.interfaces, facts.interface, |wanted, interface| *wanted == interface)
-        && meets(&rule.dscp, facts.dscp, |wanted, dscp| *wanted == dscp)
 }
 
 #[cfg(test)]
@@ -129,6 +175,25 @@ mod tests {
         assert_eq!(rules(&[]).policy(&udp_to(54)), Some(Policy::default()));
         let low = Rule { priority: Some(Priority::Low), ..Rule::default() };
         assert_eq!(rules(&[low]).policy(&udp_to(53)).unwrap().priority, Priority::Low);
+    }
+
+    #[test]
+    fn a_domain_holds_its_subdomains_and_no_name_that_merely_ends_alike() {
+        let rules = rules(&[Rule { domains: vec!["ads.test".parse().unwrap()], block: Some(true), ..Rule::default() }]);
+        for (name, is_blocked) in [("ads.test", true), ("A.b.Ads.Test.", true), ("roads.test", false), ("test", false)]
+        {
+            let by_name = Facts { outside: Destination::Name(name.into(), 443), ..udp_to(443) };
+            let by_answer = Facts { domains: vec![name.parse().unwrap()], ..udp_to(443) };
+            assert_eq!([by_name, by_answer].map(|facts| rules.policy(&facts).is_none()), [is_blocked; 2], "{name}");
+        }
+    }
+
+    #[test]
+    fn a_list_of_links_can_leave_some_out() {
+        let set =
+            |words: &[&str]| Rule { links: Some(words.iter().map(|&word| word.into()).collect()), ..Rule::default() };
+        let rules = rules(&[set(&["!sat"]), set(&["wwan*", "!wwan1"])]);
+        assert_eq!(["sat", "dish", "wwan0", "wwan1"].map(|name| rules.labels(name, None)), [0b00, 0b01, 0b11, 0b01]);
     }
 
     #[test]

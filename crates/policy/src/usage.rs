@@ -35,11 +35,12 @@ impl Usage {
     }
 }
 
-/// The `count` fastest flows, and devices.
+/// The `count` fastest flows, and every address that has one.
 pub fn busiest<'a>(
     now: Time,
     count: usize,
     flows: impl Iterator<Item = &'a mut Usage>,
+    mut rule_of: impl FnMut(&Facts) -> Option<String>,
 ) -> (Vec<FlowSnapshot>, Vec<DeviceSnapshot>) {
     if count == 0 {
         return Default::default();
@@ -56,7 +57,6 @@ pub fn busiest<'a>(
     }
     let mut devices: Vec<_> = devices.into_values().collect();
     devices.sort_by(|a, b| b.rate.total_cmp(&a.rate).then(a.address.cmp(&b.address)));
-    devices.truncate(count);
     flows.sort_by(|a, b| b.rate.total_cmp(&a.rate).then((b.sent + b.received).cmp(&(a.sent + a.received))));
     let describe = |flow: &&mut Usage| FlowSnapshot {
         protocol: flow.facts.protocol,
@@ -65,6 +65,7 @@ pub fn busiest<'a>(
             Some(ip) if flow.facts.protocol == Protocol::Icmp => ip.to_string(),
             _ => flow.facts.outside.to_string(),
         },
+        rule: rule_of(&flow.facts),
         sent: flow.sent,
         received: flow.received,
         rate: flow.rate,

@@ -187,8 +187,8 @@ fn flows(status: &Status) -> Markup {
         @if !status.devices.is_empty() {
             h2 { "Busiest devices" }
             table {
-                @for device in &status.devices {
-                    tr { td { (device.address) small { " flows: " (device.flows) } } td.number { (Rate(device.rate_bps)) } }
+                @for device in status.devices.iter().take(10) {
+                    tr { td { (device.label()) small { " flows: " (device.flows) ", moved: " (Size(device.details.up_bytes + device.details.down_bytes)) } } td.number { (Rate(device.rate_bps)) } }
                 }
             }
         }
@@ -207,8 +207,15 @@ mod tests {
         let mut status =
             Status { name: Some(markup()), warnings: vec![Code::LinkFailed.says(markup())], ..Status::default() };
         status.bond.links.push(Link { name: markup(), detail: markup(), rtt_ms: Some(1.0), ..Link::default() });
-        let flow =
-            Flow { protocol: markup(), source: None, destination: markup(), up_bytes: 0, down_bytes: 0, rate_bps: 0 };
+        let flow = Flow {
+            rule: None,
+            protocol: markup(),
+            source: None,
+            destination: markup(),
+            up_bytes: 0,
+            down_bytes: 0,
+            rate_bps: 0,
+        };
         status.bond.flows.busiest.push(flow);
         let mut timeline = Timeline::default();
         timeline.record(&status);

@@ -96,6 +96,7 @@ pub(crate) fn bond(role: Role, session: &SessionSnapshot, history: &History, bus
             protocol: flow.protocol.to_string(),
             source: flow.source,
             destination: flow.destination.clone(),
+            rule: flow.rule.clone(),
             up_bytes,
             down_bytes,
             rate_bps: bits(flow.rate),
@@ -145,7 +146,14 @@ fn full_links(links: &[Link]) -> Option<Limit> {
 
 pub(crate) fn devices(session: &SessionSnapshot) -> Vec<Device> {
     let devices = session.devices.iter();
-    devices.map(|device| Device { address: device.address, flows: device.flows, rate_bps: bits(device.rate) }).collect()
+    devices
+        .map(|device| Device {
+            address: device.address,
+            details: Default::default(),
+            flows: device.flows,
+            rate_bps: bits(device.rate),
+        })
+        .collect()
 }
 
 /// What the data path finds wrong, at either end.

@@ -65,6 +65,10 @@ trait Role {
     fn handle(&mut self, _event: router::Event) {}
     /// Does what is due, and says how soon it wants another call if that is sooner than the next tick.
     fn tick(&mut self, snapshot: &Snapshot, state: &mut StateFolder) -> Option<Duration>;
+    /// What each device has moved since the last call.
+    fn take_device_traffic(&mut self) -> Vec<model::DeviceTraffic> {
+        Vec::new()
+    }
     /// For the commands that only a router takes.
     fn router(&mut self) -> Result<&mut router::Router, Error> {
         Err(Error::Refused("this is a hub; run that command on the router".into()))

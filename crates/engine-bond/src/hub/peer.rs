@@ -319,7 +319,7 @@ impl Peer {
     pub fn snapshot(&mut self, context: &mut Context<'_>, busiest: usize) -> SessionSnapshot {
         let now = context.reactor.now;
         let stats = context.session.stats(now);
-        let (flows, devices) = usage::busiest(now, busiest, self.streams.usages().chain(self.ports.usages()));
+        let (flows, devices) = usage::busiest(now, busiest, self.streams.usages().chain(self.ports.usages()), |_| None);
         self.totals.read(context.session, &mut context.reactor.journal);
         let links = merge_carriers(&stats.links, &self.totals);
         SessionSnapshot { name: self.grant.name.clone(), links, flows, devices, ..report::session(&stats) }

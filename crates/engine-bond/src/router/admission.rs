@@ -1,9 +1,11 @@
 //! Puts a router's flows to [`policy::admission`], with what only the system knows, and counts the outcomes.
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
 use bond::address::Address;
 use bond::{FlowId, OpenError, Policy, ResetCode, Session};
+use model::Time;
+use model::engine::Names;
 use policy::admission::Refusal;
 use policy::rules::{Facts, Rules};
 use relay::Reactor;
@@ -13,30 +15,39 @@ use super::lans::Lans;
 #[derive(Default)]
 pub struct Admission {
     inner: policy::admission::Admission,
-    /// Present while some rule names a LAN interface.
-    lans: Option<Lans>,
+    lans: Lans,
+    pub names: Option<Arc<dyn Names>>,
+    /// When a flow was last opened, which is recent enough for the lookups of those already open.
+    now: Time,
 }
 
 impl Admission {
     /// Call it at each change of settings, since interfaces may have changed too. Returns whether the rules have.
     pub fn set_rules(&mut self, rules: Rules) -> bool {
-        self.lans = rules.match_interfaces().then(|| self.lans.take().unwrap_or_default());
-        self.lans.iter_mut().for_each(Lans::forget);
+        self.lans.forget();
         std::mem::replace(&mut self.inner.rules, rules) != self.inner.rules
     }
 
-    fn with_interface<'a>(&mut self, facts: &'a Facts) -> Cow<'a, Facts> {
-        match (&mut self.lans, facts.interface, facts.inside) {
-            (Some(lans), None, Some(device)) => {
-                Cow::Owned(Facts { interface: lans.interface_of(device), ..facts.clone() })
-            }
-            _ => Cow::Borrowed(facts),
-        }
+    /// Adds what the system knows. Also says whether the device's Ethernet address is yet to be learnt.
+    fn complete(&mut self, facts: &Facts) -> (Facts, bool) {
+        let place = facts.inside.map(|device| self.lans.place_of(self.now, device)).unwrap_or_default();
+        let interface = facts.interface.or(place.interface);
+        let named = self.names.as_ref().zip(facts.outside.ip());
+        let domains = named.map_or(Vec::new(), |(names, address)| names.domains_of(interface, address));
+        (
+            Facts { interface, mac: place.mac, is_neighbour: place.is_neighbour, domains, ..facts.clone() },
+            place.is_sought,
+        )
+    }
+
+    pub fn rule_of(&mut self, facts: &Facts) -> Option<String> {
+        let (facts, _) = self.complete(facts);
+        self.inner.rules.name_for(&facts)
     }
 
     /// `None` if a rule blocks the flow.
     pub fn policy(&mut self, facts: &Facts) -> Option<Policy> {
-        let facts = self.with_interface(facts);
+        let (facts, _) = self.complete(facts);
         self.inner.policy(&facts)
     }
 
@@ -48,7 +59,12 @@ impl Admission {
         address: &Address,
         confirm: bool,
     ) -> Result<FlowId, ResetCode> {
-        let facts = self.with_interface(facts);
+        self.now = reactor.now;
+        let (facts, is_sought) = self.complete(facts);
+        // Only a first datagram from a new address comes before its sender is known. Its next one finds the rule.
+        if is_sought && self.inner.rules.match_macs() && matches!(address, Address::Udp { .. } | Address::Ping(_)) {
+            return Err(ResetCode::RESET);
+        }
         let opened = self.inner.open(reactor.now, session, &facts, address, confirm);
         match opened {
             Ok(_) => reactor.journal.counters.flows_opened += 1,

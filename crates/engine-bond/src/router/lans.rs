@@ -1,53 +1,64 @@
-//! Finds a device's LAN by the route to it, for flows that do not tell where they came in: pings, the proxy port's,
-//! and forwards.
+//! Finds a device's LAN by the route to it, and its Ethernet address among the kernel's neighbours.
 
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Duration, Instant};
 
+use host::neighbours::{self, Neighbour};
 use host::netlink::{Attributes, Netlink, Payload};
+use model::{Mac, Time};
 
 /// How long answers are kept, so that a burst of flows asks the kernel once, and a changed route is soon followed.
-const LIFE: Duration = Duration::from_secs(2);
+const LIFE: std::time::Duration = std::time::Duration::from_secs(2);
 /// All are forgotten beyond this many, which costs only the asking again.
 const MAX_KNOWN: usize = 4096;
-/// The size of a `struct rtmsg`.
+/// The size of a `struct rtmsg`, and where the route's type is in it.
 const ROUTE_HEADER: usize = 12;
+const ROUTE_TYPE: usize = 7;
+
+/// Where a device is.
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    pub interface: Option<u32>,
+    /// That of the next hop towards it, and whether that hop is the device itself.
+    pub mac: Option<Mac>,
+    pub is_neighbour: bool,
+    /// It has an Ethernet address, which the kernel has yet to learn.
+    pub is_sought: bool,
+}
 
 #[derive(Default)]
 pub struct Lans {
     /// Opened when first needed, and kept, so that rules hold when descriptors run out.
     netlink: Option<Netlink>,
-    known: HashMap<IpAddr, Option<u32>>,
-    known_since: Option<Instant>,
+    known: HashMap<IpAddr, Place>,
+    known_until: Time,
 }
 
 impl Lans {
-    /// The index of the interface behind which `device` is.
-    pub fn interface_of(&mut self, device: SocketAddr) -> Option<u32> {
+    pub fn place_of(&mut self, now: Time, device: SocketAddr) -> Place {
         if let SocketAddr::V6(device) = device
             && device.scope_id() != 0
         {
-            return Some(device.scope_id());
+            return Place { interface: Some(device.scope_id()), ..Place::default() };
         }
-        if self.known.len() >= MAX_KNOWN || self.known_since.is_none_or(|since| since.elapsed() >= LIFE) {
-            self.forget();
+        if self.known.len() >= MAX_KNOWN || now >= self.known_until {
+            self.known.clear();
+            self.known_until = now + LIFE;
         }
-        if let Some(&interface) = self.known.get(&device.ip()) {
-            return interface;
+        if let Some(&place) = self.known.get(&device.ip()).filter(|place| !place.is_sought) {
+            return place;
         }
-        let interface = self.ask_kernel(device.ip()).ok()?;
-        self.known.insert(device.ip(), interface);
-        interface
+        let Ok(place) = self.ask_kernel(device.ip()) else { return Place::default() };
+        self.known.insert(device.ip(), place);
+        place
     }
 
     pub fn forget(&mut self) {
         self.known.clear();
-        self.known_since = Some(Instant::now());
     }
 
-    fn ask_kernel(&mut self, device: IpAddr) -> io::Result<Option<u32>> {
+    fn ask_kernel(&mut self, device: IpAddr) -> io::Result<Place> {
         let netlink = match &mut self.netlink {
             Some(netlink) => netlink,
             none => none.insert(Netlink::route()?),
@@ -56,6 +67,15 @@ impl Lans {
         let mut header = vec![0; ROUTE_HEADER];
         header[..2].copy_from_slice(&[family as u8, prefix]);
         let routes = netlink.request(libc::RTM_GETROUTE, 0, &Payload(header).address(libc::RTA_DST, device).0)?;
-        Ok(routes.first().and_then(|route| Attributes::after(ROUTE_HEADER, route).u32(libc::RTA_OIF)))
+        let route = routes.first().ok_or(io::ErrorKind::NotFound)?;
+        let attributes = Attributes::after(ROUTE_HEADER, route);
+        let (interface, gateway) = (attributes.u32(libc::RTA_OIF), attributes.address(libc::RTA_GATEWAY));
+        let place = Place { interface, is_neighbour: gateway.is_none(), ..Place::default() };
+        let outward = interface.filter(|_| route.get(ROUTE_TYPE) == Some(&libc::RTN_UNICAST));
+        Ok(match outward.map(|interface| neighbours::find(netlink, interface, gateway.unwrap_or(device))) {
+            Some(Neighbour::Known(mac)) => Place { mac: Some(mac), ..place },
+            Some(Neighbour::Sought) => Place { is_sought: true, ..place },
+            Some(Neighbour::None) | None => place,
+        })
     }
 }

@@ -180,6 +180,7 @@ impl Role for Router {
         // All that can fail comes first.
         let rules = Rules::new(settings.rules).map_err(|_| Error::TooManyLinkSets)?;
         self.proxy_port.listen(reactor, settings.proxy)?;
+        (self.flows.datagrams.names, self.flows.admission.names) = (settings.names.clone(), settings.names);
         if let Err(error) = self.flows.datagrams.set_tun(reactor, settings.tun) {
             tracing::warn!("pings will not be carried: cannot watch the TUN device: {error}");
         }
@@ -249,7 +250,8 @@ impl Role for Router {
         self.totals.read(self.bond.session(), &mut reactor.journal);
         let links = self.links.snapshot(&stats, &self.totals);
         let usages = self.flows.streams.usages().chain(self.flows.datagrams.usages());
-        let (flows, devices) = usage::busiest(reactor.now, busiest, usages);
+        let (flows, devices) =
+            usage::busiest(reactor.now, busiest, usages, |facts| self.flows.admission.rule_of(facts));
         let session = SessionSnapshot { links, flows, devices, ..report::session(&stats) };
         let hub_is_busy = reactor.now < self.hub_is_busy_until;
         Snapshot { sessions: vec![session], hub_is_busy, proxy: self.proxy_port.address(), ..Snapshot::default() }

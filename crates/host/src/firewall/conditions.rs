@@ -4,16 +4,27 @@ use std::ops::RangeInclusive;
 
 use super::Origin;
 use super::syntax::{braces, ethernet, header, nfproto, of_family, quoted};
-use crate::Traffic;
 use crate::routing::Family;
 use crate::site::Site;
+use crate::{Traffic, domain_sets};
 
 const WITH_PORTS: [u8; 2] = [libc::IPPROTO_TCP as u8, libc::IPPROTO_UDP as u8];
 
 /// A rule for each family in which such traffic can exist, ending in `verdict`.
 pub(super) fn matching(site: &Site, traffic: &Traffic, origin: Origin, verdict: &str) -> Vec<String> {
-    let matches = Family::BOTH.into_iter().filter_map(|family| conditions(site, traffic, origin, family));
-    matches.map(|conditions| format!("{conditions} {verdict}")).collect()
+    let mut rules = Vec::new();
+    for family in Family::BOTH {
+        let Some(conditions) = conditions(site, traffic, origin, family) else { continue };
+        let Some(list) = traffic.domains else {
+            rules.push(format!("{conditions} {verdict}"));
+            continue;
+        };
+        let (ip, set) = (header(family), |is_scoped| domain_sets::name(list, is_scoped, family));
+        rules.push(format!("{conditions} {ip} daddr @{} {verdict}", set(false)));
+        rules
+            .extend((origin == Origin::Lan).then(|| format!("{conditions} iif . {ip} daddr @{} {verdict}", set(true))));
+    }
+    rules
 }
 
 fn conditions(site: &Site, traffic: &Traffic, origin: Origin, family: Family) -> Option<String> {

@@ -11,6 +11,8 @@ macro_rules! rules {
 
 mod classify;
 mod conditions;
+mod devices;
+mod domains;
 mod hooks;
 mod syntax;
 
@@ -18,7 +20,7 @@ use crate::routing::Family;
 use crate::site::{Site, private_ranges};
 use syntax::{braces, of_family, quoted};
 
-pub(crate) const TABLE: &str = "hawser";
+pub(crate) use crate::nft::ROUTER_TABLE as TABLE;
 
 /// What the machine does for its owner, apart from Hawser.
 pub(crate) struct Machine {
@@ -53,7 +55,9 @@ struct Table<'a> {
 pub(crate) fn render(site: &Site, machine: &Machine) -> String {
     let mut table = Table { site, text: String::new(), chains: [].into() };
     table.sets();
+    table.domains();
     table.paths();
+    table.devices();
     table.classifier(Origin::Lan);
     table.classifier(Origin::Router);
     table.hooks(machine);

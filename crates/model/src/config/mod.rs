@@ -2,7 +2,7 @@
 
 mod link;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
@@ -11,8 +11,8 @@ use ipnet::IpNet;
 pub use self::link::{LinkEntry, Quota};
 use crate::engine::{Forward, HubTarget, RouterGrant};
 use crate::{
-    Endpoint, EngineKind, GateKey, Interface, Limits, Mac, Options, Priority, Protocol, PublicKey, SecretKey,
-    WithoutHub,
+    Domain, Endpoint, EngineKind, GateKey, Interface, Limits, Mac, Options, Priority, Protocol, PublicKey, SecretKey,
+    UpDown, WithoutHub,
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -36,6 +36,9 @@ pub struct RouterConfig {
     pub rules: Vec<Rule>,
     pub bypasses: Vec<Bypass>,
     pub forwards: Vec<Forward>,
+    pub devices: Vec<DeviceEntry>,
+    /// The lease file from which devices get their names, in place of the usual ones.
+    pub leases: Option<std::path::PathBuf>,
     pub proxy: Option<SocketAddr>,
     /// Leaves routes and the firewall alone, even as root.
     pub proxy_only: bool,
@@ -44,6 +47,32 @@ pub struct RouterConfig {
     pub limits: Limits,
     pub core: Option<usize>,
     pub web: WebConfig,
+}
+
+impl RouterConfig {
+    /// The different lists of domains that rules and bypasses name.
+    pub fn domain_lists(&self) -> Vec<&[Domain]> {
+        let traffic = self.rules.iter().map(|rule| &rule.traffic).chain(self.bypasses.iter().map(|one| &one.traffic));
+        let mut lists = Vec::new();
+        for list in traffic.map(|traffic| &traffic.domains[..]) {
+            if !list.is_empty() && !lists.contains(&list) {
+                lists.push(list);
+            }
+        }
+        lists
+    }
+}
+
+/// One device or, with `lans`, the defaults for each device there.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DeviceEntry {
+    pub name: Option<String>,
+    pub macs: Vec<Mac>,
+    pub addresses: Vec<IpAddr>,
+    pub lans: Vec<Interface>,
+    /// Bits a second.
+    pub cap: UpDown<Option<u64>>,
+    pub quota: Option<Quota>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -67,15 +96,19 @@ pub struct Match {
     pub sources: Vec<IpNet>,
     pub destinations: Vec<IpNet>,
     pub interfaces: Vec<Interface>,
+    pub macs: Vec<Mac>,
+    pub domains: Vec<Domain>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rule {
+    /// What status calls it.
+    pub name: Option<String>,
     pub traffic: Match,
     pub dscp: Vec<u8>,
     pub priority: Option<Priority>,
     pub replicate: Option<bool>,
-    /// Links' names, each of which may end in `*`.
+    /// Links' names, each of which may end in `*` and begin with `!`.
     pub links: Option<Vec<String>>,
     pub block: Option<bool>,
 }
@@ -83,7 +116,6 @@ pub struct Rule {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Bypass {
     pub traffic: Match,
-    pub macs: Vec<Mac>,
     /// A link's name, which may end in `*`.
     pub link: Option<String>,
 }

@@ -72,7 +72,7 @@ pub struct SessionSnapshot {
     pub links: Vec<LinkSnapshot>,
     /// As many as were asked for, those that moved most since the last such request first.
     pub flows: Vec<FlowSnapshot>,
-    /// Likewise; empty on a hub, which does not learn the LAN's addresses.
+    /// Every address with a flow, if flows were asked for; empty on a hub, which does not learn the LAN's addresses.
     pub devices: Vec<DeviceSnapshot>,
     /// Absent where the kernel runs the protocol.
     pub protocol: Option<Session>,
@@ -143,6 +143,8 @@ pub struct FlowSnapshot {
     pub protocol: Protocol,
     pub source: Option<SocketAddr>,
     pub destination: String,
+    /// The name of the first named rule that it meets.
+    pub rule: Option<String>,
     /// Bytes into and out of the bond at this end.
     pub sent: u64,
     pub received: u64,

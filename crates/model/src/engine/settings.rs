@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::{CarrierChoice, GateKey, Limits, LinkSettings, Options, Priority, Protocol, PublicKey, SecretKey};
+use crate::{
+    CarrierChoice, Domain, GateKey, Limits, LinkSettings, Mac, Options, Priority, Protocol, PublicKey, SecretKey,
+};
 
 /// The name by which a router reaches its hub's speed test.
 pub const SPEEDTEST_HOST: &str = "speedtest.invalid";
@@ -43,13 +45,24 @@ pub struct RouterSettings {
     /// A non-blocking TUN without packet information, to which ping and other IP protocols are routed.
     pub tun: Option<Arc<OwnedFd>>,
     pub options: Options,
+    /// Present while some rule or bypass names a domain.
+    pub names: Option<Arc<dyn Names>>,
+}
+
+/// Which names the LAN's destinations go by, as far as DNS has told. `lan` is the index of a device's interface.
+pub trait Names: Send + Sync {
+    /// Reads an answer before it is passed on, so that the rules hold for the first connection that follows it.
+    fn learn(&self, lan: Option<u32>, answer: &[u8]);
+
+    /// Those of the rules' domains that an address is known to be in.
+    fn domains_of(&self, lan: Option<u32>, address: IpAddr) -> Vec<Domain>;
 }
 
 impl RouterSettings {
     /// With no links, and nothing else set.
     pub fn new(hub: HubTarget) -> Self {
-        let (links, rules, forwards, proxy, tun, options) = Default::default();
-        Self { hub, links, rules, forwards, proxy, tun, options }
+        let (links, rules, forwards, proxy, tun, options, names) = Default::default();
+        Self { hub, links, rules, forwards, proxy, tun, options, names }
     }
 }
 
@@ -109,6 +122,7 @@ impl WanLink {
 /// settings, the first matching rule that has it decides.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rule {
+    pub name: Option<String>,
     pub protocols: Vec<Protocol>,
     /// The port at the far end, or for a forward the port on the LAN.
     pub ports: Vec<RangeInclusive<u16>>,
@@ -117,10 +131,12 @@ pub struct Rule {
     /// Indices of LAN interfaces. Give `[0]` for a name that does not exist now, which matches nothing.
     pub interfaces: Vec<u32>,
     pub dscp: Vec<u8>,
+    pub macs: Vec<Mac>,
+    pub domains: Vec<Domain>,
 
     pub priority: Option<Priority>,
     pub replicate: Option<bool>,
-    /// The links allowed, as globs over their names and devices.
+    /// The links allowed, as globs over their names and devices; see [`crate::allows_link`].
     pub links: Option<Vec<String>>,
     pub block: Option<bool>,
 }

@@ -37,7 +37,7 @@ pub struct Status {
     /// On a hub, the totals over all routers, with no links of its own.
     #[serde(flatten)]
     pub bond: Bond,
-    /// The LAN's busiest devices; empty on a hub, which does not learn their addresses.
+    /// The LAN's devices, busiest first; empty on a hub, which does not learn their addresses.
     pub devices: Vec<Device>,
     /// Every router that a hub has invited.
     pub routers: Vec<Router>,
@@ -250,6 +250,8 @@ pub struct Flow {
     pub protocol: String,
     pub source: Option<SocketAddr>,
     pub destination: String,
+    /// The name of the first named rule that it meets.
+    pub rule: Option<String>,
     pub up_bytes: u64,
     pub down_bytes: u64,
     /// Both directions together.
@@ -258,10 +260,35 @@ pub struct Flow {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Device {
+    /// Of its addresses, the one that was busiest lately.
     pub address: IpAddr,
+    #[serde(flatten)]
+    pub details: DeviceDetails,
     pub flows: usize,
     /// Both directions together.
     pub rate_bps: u64,
+}
+
+impl Device {
+    pub fn label(&self) -> String {
+        self.details.name.clone().unwrap_or_else(|| self.address.to_string())
+    }
+}
+
+/// What only a router that intercepts knows of a device.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceDetails {
+    pub name: Option<String>,
+    pub mac: Option<String>,
+    pub lan: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    /// Since the daemon started.
+    pub up_bytes: u64,
+    pub down_bytes: u64,
+    pub cap_up_bps: Option<u64>,
+    pub cap_down_bps: Option<u64>,
+    pub quota: Option<Quota>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -7,6 +7,9 @@ use super::{Bond, Link, LinkState, State, Status};
 use crate::Role;
 use crate::units::{Period, Rate, Size};
 
+/// More would push the links off a terminal's screen. The JSON has them all.
+const DEVICES_SHOWN: usize = 10;
+
 const UNKNOWN: &str = "-";
 
 impl State {
@@ -157,13 +160,27 @@ impl Status {
         let flows = self.bond.flows.busiest.iter().map(|flow| {
             let (down, up) = (Size(flow.down_bytes).to_string(), Size(flow.up_bytes).to_string());
             let rate = Rate(flow.rate_bps).to_string();
-            [flow.protocol.clone(), or_unknown(flow.source), flow.destination.clone(), rate, down, up]
+            [
+                flow.protocol.clone(),
+                or_unknown(flow.source),
+                flow.destination.clone(),
+                rate,
+                down,
+                up,
+                flow.rule.clone().unwrap_or_default(),
+            ]
         });
-        table(f, ["FLOW", "FROM", "TO", "RATE", "DOWN", "UP"], flows)?;
-        let devices = self.devices.iter();
-        let devices =
-            devices.map(|one| [one.address.to_string(), one.flows.to_string(), Rate(one.rate_bps).to_string()]);
-        table(f, ["DEVICE", "FLOWS", "RATE"], devices)
+        table(f, ["FLOW", "FROM", "TO", "RATE", "DOWN", "UP", "RULE"], flows)?;
+        let devices = self.devices.iter().take(DEVICES_SHOWN).map(|one| {
+            let moved = Size(one.details.up_bytes + one.details.down_bytes).to_string();
+            let quota = one
+                .details
+                .quota
+                .as_ref()
+                .map(|quota| format!("{} of {}", Size(quota.used_bytes), Size(quota.limit_bytes)));
+            [one.label(), one.flows.to_string(), Rate(one.rate_bps).to_string(), moved, quota.unwrap_or_default()]
+        });
+        table(f, ["DEVICE", "FLOWS", "RATE", "MOVED", "QUOTA"], devices)
     }
 
     /// The usual text with `charts` above the tables, and the warnings first, since a screen may cut the end off.

@@ -55,6 +55,8 @@ codes! {
     LinkOnTcp = "link-on-tcp", "Open the hub's port for UDP, or set carrier = \"tcp\" if the carrier blocks UDP.";
     QuotaLow = "quota-low", "Use the link less, or give it tier = \"backup\".";
     QuotaSpent = "quota-spent", "Wait for the billing day, or raise the quota and run `hawser reload`.";
+    DeviceQuotaSpent = "device-quota-spent", "Wait for its billing day, or raise its quota and run `hawser reload`.";
+    DomainsUnwatched = "domains-unwatched", "Run `modprobe nfnetlink_log nft_log`, and stop any program that reads log group 6143.";
     ProcessorLimit = "processor-limit", "Use a faster processor, or give the data path a core to itself under [system].";
     MemoryLimit = "memory-limit", "Raise memory under [limits], on both router and hub.";
     PingDenied = "ping-denied", "Set the sysctl net.ipv4.ping_group_range to include the hub's group.";

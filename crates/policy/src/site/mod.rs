@@ -2,6 +2,7 @@
 //! becomes of traffic while no hub answers.
 
 mod addresses;
+mod devices;
 mod direct;
 mod hubs;
 pub mod link_check;
@@ -20,6 +21,7 @@ use model::status::State;
 use model::{Time, WithoutHub};
 
 pub use self::addresses::Trusted;
+pub use self::devices::Devices;
 use self::direct::DirectOverride;
 pub use self::hubs::{HubProbe, Hubs, Purpose, Route};
 use self::link_check::{LinkCheck, Round};
@@ -40,6 +42,7 @@ pub struct Site {
     pub hubs: Hubs,
     pub quotas: Quotas,
     pub link_check: LinkCheck,
+    pub devices: Devices,
     direct: Option<DirectOverride>,
     /// See [`Hubs::is_calling`].
     calling: bool,
@@ -56,8 +59,20 @@ impl Site {
         mut quotas: Quotas,
     ) -> Self {
         quotas.follow(&config.links);
-        let link_check = LinkCheck::default();
-        Self { config, intercepting, links, hubs, quotas, link_check, direct: None, calling: false, metered: now }
+        let (link_check, mut devices) = (LinkCheck::default(), Devices::new(now));
+        devices.set_entries(&config.devices);
+        Self {
+            config,
+            intercepting,
+            links,
+            hubs,
+            quotas,
+            link_check,
+            devices,
+            direct: None,
+            calling: false,
+            metered: now,
+        }
     }
 
     /// Takes a new config, and the place in it of the hub to use.
@@ -66,6 +81,7 @@ impl Site {
             self.hubs.check_spares_soon();
         }
         self.quotas.follow(&config.links);
+        self.devices.set_entries(&config.devices);
         (self.config, self.hubs.index) = (config, hub);
     }
 
@@ -131,6 +147,17 @@ impl Site {
             }
         }
         soonest.map(|time| time.max(QUOTA_WATCH))
+    }
+
+    /// Charges the LAN's devices. Returns how soon to look again, as [`Self::meter`] does.
+    pub fn meter_devices(
+        &mut self,
+        now: Time,
+        today: Option<Date>,
+        reading: Vec<model::LanAddress>,
+    ) -> Option<Duration> {
+        let left = self.devices.handle_reading(now, today, reading)?;
+        Some(Duration::from_secs_f64(left as f64 / SUDDEN_RATE).max(QUOTA_WATCH))
     }
 
     pub fn poll_hub_probes(&mut self, now: Time) -> Vec<HubProbe> {

@@ -167,6 +167,15 @@ impl Quotas {
         }
     }
 
+    /// Forgets accounts beyond `most`: first those that have used least, so that a flood of new ones frees nobody.
+    pub fn keep_fullest(&mut self, most: usize) {
+        while self.accounts.len() > most {
+            let least =
+                self.accounts.iter().min_by_key(|(_, account)| account.used_bytes).map(|(name, _)| name.clone());
+            self.accounts.remove(&least.unwrap_or_default());
+        }
+    }
+
     /// While a link is not in the config its device may serve another, whose bytes it must not be charged on its return.
     pub fn forget_devices_except(&mut self, is_present: impl Fn(&str) -> bool) {
         self.meters.iter_mut().filter(|(link, _)| !is_present(link)).for_each(|(_, meter)| meter.last_device = None);

@@ -32,6 +32,7 @@ impl Site {
         (status.state, status.intercepting) = (self.state(), self.intercepting);
         let warnings = self.warnings(now, status);
         status.warnings.extend(warnings);
+        self.devices.describe(today, status);
     }
 
     fn describe_link(&self, link: &Link, running: &[status::Link], today: Option<Date>) -> status::Link {

@@ -39,6 +39,8 @@ pub enum ReturnPath {
 
 pub struct Datagrams {
     pub tun: Tun,
+    /// Is shown each DNS answer before the LAN is.
+    pub names: Option<Arc<dyn model::engine::Names>>,
     pub table: FlowTable<ReturnPath>,
     mark: Option<u32>,
     reply_sockets: HashMap<SocketAddr, Rc<UdpSocket>>,
@@ -49,7 +51,7 @@ impl Datagrams {
     /// `mark` is for the sockets that answer intercepted datagrams. Without one, answers go through the TUN.
     pub fn new(numbering: Numbering, mark: Option<u32>) -> Self {
         let (tun, reply_sockets, batch) = Default::default();
-        Self { tun, table: FlowTable::new(numbering), mark, reply_sockets, batch }
+        Self { tun, names: None, table: FlowTable::new(numbering), mark, reply_sockets, batch }
     }
 
     pub fn set_tun(&mut self, reactor: &mut Reactor, device: Option<Arc<OwnedFd>>) -> io::Result<()> {
@@ -147,6 +149,12 @@ impl Datagrams {
             Err(code) => return report(&mut self.tun, flow, code),
         };
         flow.handle_received(reactor.now, payload.len());
+        // A caller at a forwarded port may come from any port, but is no name server that the LAN asked.
+        if let Some(names) =
+            self.names.as_ref().filter(|_| flow.association.is_some() && flow.pair.outside.port() == 53)
+        {
+            names.learn(flow.usage.facts.interface, payload);
+        }
         let (inside, dropped) = (flow.pair.inside, &mut reactor.journal.counters.datagrams_dropped);
         let sent = match (&flow.attached, &flow.pair.outside) {
             (ReturnPath::Socket(socket), _) => return *dropped += self.batch.push(socket, inside, payload),

@@ -40,7 +40,7 @@ fn config(key: SecretKey, hubs: &[Hub]) -> RouterConfig {
         invitation_key: hub.key.gate(),
     };
     let (engine, mptcp_direct, name, lan, isolated, options, without_hub, rules) = Default::default();
-    let (bypasses, forwards, proxy, proxy_only, name_servers, limits, core) = Default::default();
+    let (bypasses, forwards, proxy, proxy_only, name_servers, limits, core, devices, leases) = Default::default();
     RouterConfig {
         private_key: key,
         hubs: hubs.iter().map(entry).collect(),
@@ -66,6 +66,8 @@ fn config(key: SecretKey, hubs: &[Hub]) -> RouterConfig {
         name_servers,
         limits,
         core,
+        devices,
+        leases,
     }
 }
 

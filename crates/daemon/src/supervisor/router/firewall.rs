@@ -12,14 +12,16 @@ pub(super) fn host_state(site: &Site) -> host::Desired {
         return host::Desired { links, scope: host::Scope::Watch };
     }
     let names = |interfaces: &[Interface]| interfaces.iter().map(|interface| interface.0.clone()).collect();
+    let lists = config.domain_lists();
+    let rule_traffic = |rule: &Rule| host::Traffic { dscp: rule.dscp.clone(), ..traffic(&rule.traffic, &lists) };
+    let defaults = config.devices.iter().filter(|entry| !entry.lans.is_empty());
     let blocks = config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), rule.block?)));
     let confinements =
         config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), interfaces_of(site, rule.links.as_ref()?))));
     // A link that was turned off stays within reach of a bypass that names it, for its modem's page.
     let bypasses = config.bypasses.iter().map(|bypass| {
-        let macs = bypass.macs.iter().map(|mac| mac.0).collect();
         let link = bypass.link.as_ref().map(|word| interfaces_of(site, std::slice::from_ref(word)));
-        (host::Traffic { macs, ..traffic(&bypass.traffic) }, link)
+        (traffic(&bypass.traffic, &lists), link)
     });
     let intercept = host::Intercept {
         lan: names(&config.lan),
@@ -36,6 +38,10 @@ pub(super) fn host_state(site: &Site) -> host::Desired {
         engine_blocks: config.engine == EngineKind::Bond,
         bypasses: bypasses.collect(),
         confinements: confinements.collect(),
+        domain_lists: lists.len(),
+        device_limits: site.devices.limits(),
+        lan_caps: defaults.map(|entry| (names(&entry.lans), entry.cap)).collect(),
+        proxy_port: config.proxy.map(|address| address.port()),
     };
     host::Desired { links, scope: host::Scope::Intercept(intercept) }
 }
@@ -51,17 +57,13 @@ fn exits(site: &Site) -> Vec<host::Exit> {
     ranked.iter().filter_map(|link| exit(link)).collect()
 }
 
-/// The interfaces of the links that any of these words mean.
+/// The interfaces of the links that these words allow.
 fn interfaces_of(site: &Site, words: &[String]) -> Vec<String> {
-    let called = site.links.current.iter().filter(|link| words.iter().any(|word| link.is_called(word)));
+    let called = site.links.current.iter().filter(|link| model::allows_link(words, |word| link.is_called(word)));
     called.filter_map(|link| Some(link.device.as_ref()?.name.clone())).collect()
 }
 
-fn rule_traffic(rule: &Rule) -> host::Traffic {
-    host::Traffic { dscp: rule.dscp.clone(), ..traffic(&rule.traffic) }
-}
-
-fn traffic(conditions: &Match) -> host::Traffic {
+fn traffic(conditions: &Match, lists: &[&[model::Domain]]) -> host::Traffic {
     let numbers = |protocol: &Protocol| match protocol {
         Protocol::Tcp => &[libc::IPPROTO_TCP][..],
         Protocol::Udp => &[libc::IPPROTO_UDP],
@@ -73,6 +75,8 @@ fn traffic(conditions: &Match) -> host::Traffic {
         destinations: conditions.destinations.clone(),
         ports: conditions.ports.clone(),
         interfaces: conditions.interfaces.iter().map(|interface| interface.0.clone()).collect(),
-        ..host::Traffic::default()
+        macs: conditions.macs.iter().map(|mac| mac.0).collect(),
+        domains: lists.iter().position(|list| *list == conditions.domains),
+        dscp: Vec::new(),
     }
 }

@@ -2,6 +2,7 @@
 
 mod commands;
 mod firewall;
+mod names;
 mod plan;
 mod probe;
 mod reach;
@@ -22,12 +23,13 @@ use policy::site::{Hubs, Links, Quotas, Site};
 use tracing::{debug, info};
 
 use self::firewall::host_state;
+use self::names::NameWatch;
 use self::plan::{Plan, proxy_obstacle};
 pub(crate) use self::reach::{Reach, try_links};
 pub(super) use self::tasks::Event;
 use super::{Ending, Role, engines, needs_restart, notifier, restart_for};
 use crate::report::{History, describe};
-use crate::state::{HUB_ADDRESSES, LINKS_OFF, QUOTAS, StateFolder};
+use crate::state::{DEVICE_QUOTAS, HUB_ADDRESSES, LINKS_OFF, QUOTAS, StateFolder};
 use crate::system::{self, now};
 use crate::{Error, descriptors, supervisor, wiring};
 
@@ -65,6 +67,7 @@ impl Router {
         // A router that intercepts can carry traffic without its proxy port, and an address may be yet to come.
         plan.proxy_obstacle = proxy_obstacle(&config).filter(|error| intercepting || is_absent_address(error));
         let mut site = Site::new(now(), config, intercepting, links, hubs, quotas);
+        site.devices.restore(now(), state.load(DEVICE_QUOTAS));
         let installed = host_state(&site);
         host::preflight(&installed)?;
         let intercept =
@@ -97,6 +100,7 @@ impl Router {
             wiring: None,
             events: events.clone(),
         };
+        router.follow_domains();
         if let Err(error) = router.apply() {
             if !was_blocked {
                 router.host.stop()?;
@@ -149,12 +153,27 @@ impl Router {
             self.engine_is_stale = true;
             state.save(HUB_ADDRESSES, &self.site.hubs.book.trusted);
         }
-        self.site.meter(now(), system::today(), snapshot, &system::device_bytes())
+        let for_links = self.site.meter(now(), system::today(), snapshot, &system::device_bytes());
+        for_links.into_iter().chain(self.site.meter_devices(now(), system::today(), self.host.read_lan())).min()
     }
 
     fn save_quotas(&mut self, at_once: bool, state: &mut StateFolder) {
         if let Some(accounts) = self.site.quotas.poll_save(now(), at_once) {
             state.save(QUOTAS, accounts);
+        }
+        if let Some(accounts) = self.site.devices.poll_save(now(), at_once) {
+            state.save(DEVICE_QUOTAS, accounts);
+        }
+    }
+
+    fn follow_domains(&mut self) {
+        let config = &self.site.config;
+        if self.site.intercepting && self.plan.names.is_none() && !config.domain_lists().is_empty() {
+            self.plan.names = Some(NameWatch::start(self.host.domain_sets()));
+        }
+        if let Some(names) = &self.plan.names {
+            names.set_lists(config);
+            names.tick(config);
         }
     }
 
@@ -165,6 +184,7 @@ impl Router {
         }
         (self.wiring, self.engine_is_stale) = (None, true);
         self.site.set_config(config, hub);
+        self.follow_domains();
         self.site.refresh(now());
         let desired = host_state(&self.site);
         if desired.links != self.installed.links {
@@ -241,6 +261,10 @@ impl Role for Router {
                 .warnings
                 .push(Code::NotListening.about("proxy", format!("cannot serve the proxy on {address}: {error}")));
         }
+        if let Some(Err(error)) = self.plan.names.as_ref().map(|names| &names.log) {
+            let message = format!("rules by domain see only the DNS answers that cross the bond over UDP: {error}");
+            status.warnings.push(Code::DomainsUnwatched.says(message));
+        }
         status.warnings.extend(self.failure.iter().map(|failure| Code::NotApplied.says(failure)));
         status.warnings.extend(self.wiring.iter().flat_map(|(_, warnings)| warnings).cloned());
     }
@@ -277,11 +301,17 @@ impl Role for Router {
     fn tick(&mut self, snapshot: &Snapshot, state: &mut StateFolder) -> Option<Duration> {
         if self.wiring.as_ref().is_none_or(|(checked, _)| checked.elapsed() >= WIRING_CHECK) {
             self.wiring = Some((Instant::now(), wiring::examine(&self.site.config, &self.site.links.devices)));
+            self.site.devices.handle_leases(&system::leases(self.site.config.leases.as_deref()));
         }
+        self.plan.names.iter().for_each(|names| names.tick(&self.site.config));
         let next_look = self.observe(snapshot, state);
         self.reconcile();
         self.save_quotas(false, state);
         next_look
+    }
+
+    fn take_device_traffic(&mut self) -> Vec<model::DeviceTraffic> {
+        self.site.devices.take_traffic()
     }
 
     fn router(&mut self) -> Result<&mut Router, Error> {

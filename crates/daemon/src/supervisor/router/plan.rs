@@ -10,6 +10,7 @@ use model::Protocol;
 use model::engine::{self, RouterSettings};
 use policy::site::Site;
 
+use super::names::NameWatch;
 use crate::{speedtest_server, system};
 
 /// Where a router that cannot intercept offers its proxy.
@@ -22,6 +23,8 @@ pub(super) struct Plan {
     /// Every interface's index and name, while a rule needs them.
     interfaces: Vec<(u32, String)>,
     pub tun: Option<Arc<OwnedFd>>,
+    /// Present once some rule or bypass has named a domain.
+    pub names: Option<Arc<NameWatch>>,
     /// The links that a speed test is using.
     pub lent: Option<Vec<String>>,
     /// Why the proxy port cannot be served yet.
@@ -52,12 +55,13 @@ impl Plan {
             rules: self.lent.iter().map(|links| speedtest_rule(links)).chain(rules).collect(),
             proxy: proxy.filter(|_| self.proxy_obstacle.is_none()).or(self.lent.as_ref().map(|_| ANY_PORT)),
             tun: self.tun.clone(),
+            names: self.names.clone().map(|names| names as _),
             ..site.engine_settings()
         }
     }
 
     fn engine_rule(&self, rule: &Rule) -> engine::Rule {
-        let Match { protocols, ports, sources, destinations, interfaces: wanted } = rule.traffic.clone();
+        let Match { protocols, ports, sources, destinations, interfaces: wanted, macs, domains } = rule.traffic.clone();
         let present = self.interfaces.iter().filter(|(_, name)| wanted.iter().any(|wanted| wanted.matches(name)));
         let mut interfaces: Vec<_> = present.map(|(index, _)| *index).collect();
         // No interface has the index 0, whereas an empty list would match them all.
@@ -71,6 +75,9 @@ impl Plan {
             destinations,
             interfaces,
             dscp: rule.dscp.clone(),
+            macs,
+            domains,
+            name: rule.name.clone(),
             priority: rule.priority,
             replicate: rule.replicate,
             links: rule.links.clone(),

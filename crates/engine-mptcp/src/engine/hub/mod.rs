@@ -231,7 +231,7 @@ impl Role for Hub {
             full.extend(self.permissions.share.admit(open_flows).is_err().then(|| name.clone()));
             if !links.is_empty() {
                 let usages = flows.streams.usages().chain(flows.ports.usages());
-                let (flows, _) = policy::usage::busiest(reactor.now, busiest, usages);
+                let (flows, _) = policy::usage::busiest(reactor.now, busiest, usages, |_| None);
                 let reachable = links.iter().any(LinkSnapshot::answers);
                 sessions.push(SessionSnapshot { name, reachable, links, open_flows, flows, ..Default::default() });
             }

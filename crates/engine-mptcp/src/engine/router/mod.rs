@@ -196,6 +196,7 @@ impl Role for Router {
     type Error = Error;
 
     fn apply(&mut self, reactor: &mut Reactor, settings: RouterSettings) -> Result<()> {
+        self.datagrams.names = settings.names;
         self.datagrams.set_tun(reactor, settings.tun).cannot("watch the TUN device")?;
         if Some(settings.hub.key.0) != self.links.hub {
             self.streams.connections.abandon();
@@ -243,7 +244,7 @@ impl Role for Router {
         reactor.journal.counters.datagrams_dropped += failed_sends;
         reactor.journal.set(Code::NotApplied, self.failure.clone());
         let usages = self.streams.relays.usages().chain(self.datagrams.usages());
-        let (flows, devices) = policy::usage::busiest(reactor.now, busiest, usages);
+        let (flows, devices) = policy::usage::busiest(reactor.now, busiest, usages, |_| None);
         let reachable = links.iter().any(LinkSnapshot::answers);
         let session = SessionSnapshot { reachable, open_flows, links, flows, devices, ..SessionSnapshot::default() };
         Snapshot { sessions: vec![session], ..Snapshot::default() }
