@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use history::{Events, Query, Usage};
 use model::status::Status;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::geteuid;
@@ -36,6 +37,7 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Status,
+    History(Question),
     Reload {
         confirm_within: Option<Duration>,
     },
@@ -67,8 +69,16 @@ pub(crate) enum Request {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Question {
+    Usage(Query),
+    Events(Query),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
     Status(Box<Status>),
+    Usage(Usage),
+    Events(Events),
     Done,
     LastLink,
     /// Where test flows enter the bond.

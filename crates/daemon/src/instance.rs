@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use config::Config;
+use history::{Events, Query, Usage};
 use model::status::Status;
 use model::{EngineKind, WithoutHub};
 use nix::unistd::geteuid;
 
-use crate::control::{self, Answer, Client, Request};
+use crate::control::{self, Answer, Client, Question, Request};
 use crate::state::StateFolder;
-use crate::{Error, supervisor, system};
+use crate::{Error, archive, supervisor, system};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
@@ -128,6 +129,28 @@ impl Instance {
         match self.ask(&Request::Status)? {
             Answer::Status(status) => Ok(*status),
             _ => Err(Error::NoAnswer(std::io::ErrorKind::InvalidData.into())),
+        }
+    }
+
+    pub fn usage(&self, query: Query) -> Result<Usage, Error> {
+        match self.look_back(Question::Usage(query))? {
+            Answer::Usage(usage) => Ok(usage),
+            _ => Err(Error::NoAnswer(std::io::ErrorKind::InvalidData.into())),
+        }
+    }
+
+    pub fn events(&self, query: Query) -> Result<Events, Error> {
+        match self.look_back(Question::Events(query))? {
+            Answer::Events(events) => Ok(events),
+            _ => Err(Error::NoAnswer(std::io::ErrorKind::InvalidData.into())),
+        }
+    }
+
+    /// Asks the daemon, which also knows the last few minutes, or else reads its file.
+    fn look_back(&self, question: Question) -> Result<Answer, Error> {
+        match Client::connect(&self.state_dir) {
+            Err(Error::NotRunning(_)) => archive::peek(&self.state_dir, &question),
+            client => client?.ask(&Request::History(question), ANSWER_PATIENCE),
         }
     }
 

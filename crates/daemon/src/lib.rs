@@ -3,6 +3,7 @@
 //! An [`Instance`] names a config and a state folder. Running it starts the supervisor, which keeps the data path
 //! (an engine) and the machine (the `host` crate) in step with the [`config`], and reports a [`model::status`].
 
+mod archive;
 mod control;
 mod descriptors;
 pub mod doctor;

@@ -1,5 +1,6 @@
 //! The commands that set up, run and operate a router or a hub.
 
+mod history;
 mod link;
 mod speedtest;
 mod watch;
@@ -80,6 +81,10 @@ pub enum Command {
         #[command(flatten)]
         place: Place,
     },
+    /// Show how much data each device, LAN and link has used
+    Usage(history::UsageArguments),
+    /// Show each outage and each change of a link's state, with its cause and length
+    Events(history::Arguments),
     /// Look for what would keep this router or hub from working, and say how to mend it
     Doctor {
         /// Print JSON, for programs
@@ -212,6 +217,8 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
         }
         Command::Status { json, watch: true, place } => watch::run(&place.instance(), json)?,
         Command::Status { json, watch: false, place } => report(&place.instance().status()?, json)?,
+        Command::Usage(arguments) => history::usage(arguments)?,
+        Command::Events(arguments) => history::events(arguments)?,
         Command::Doctor { json, place } => {
             let findings = daemon::doctor::examine(&place.instance());
             report(&findings, json)?;

@@ -23,6 +23,7 @@ use self::page::Page;
 use self::reload::Reloader;
 pub(crate) use self::reload::config_in_force;
 pub(crate) use self::router::{Reach, try_links};
+use crate::archive::Archive;
 use crate::control::{self, Answer, Caller, Request};
 use crate::error::cannot;
 use crate::report::{History, describe};
@@ -85,6 +86,7 @@ struct Supervisor {
     role: Box<dyn Role>,
     reloader: Reloader,
     history: History,
+    archive: Archive,
     journal: Journal,
     timeline: Timeline,
     page: Page,
@@ -110,6 +112,7 @@ pub(crate) fn run(file: &Path, state_dir: &Path) -> Result<(), Error> {
     });
     // Having no socket is no reason to stay offline.
     let server = server.inspect_err(|error| warn!("no control socket, so only signals will work: {error}"));
+    let archive = Archive::start(state.path())?;
     // The config is read once the socket is there, so that no `invite` or `revoke` falls between the two.
     let (reloader, (role, web)) = Reloader::open(file, &mut state, |config, state| {
         info!("Hawser {} starts as {}", env!("CARGO_PKG_VERSION"), config.summary());
@@ -126,6 +129,7 @@ pub(crate) fn run(file: &Path, state_dir: &Path) -> Result<(), Error> {
         role,
         reloader,
         history,
+        archive,
         journal,
         timeline,
         page,
@@ -135,9 +139,17 @@ pub(crate) fn run(file: &Path, state_dir: &Path) -> Result<(), Error> {
         state,
     };
     tell_systemd(NotifyState::Ready);
-    let ending = supervisor.serve(&inbox)?;
+    let ending = match supervisor.serve(&inbox) {
+        Ok(ending) => ending,
+        Err(error) => {
+            supervisor.archive.stop();
+            return Err(error);
+        }
+    };
     tell_systemd(NotifyState::Stopping);
+    supervisor.record_now();
     let outcome = supervisor.role.stop(ending, &mut supervisor.state);
+    supervisor.archive.stop();
     // The socket goes before the lock, so that it is never a successor's that is removed.
     drop(server);
     outcome.inspect(|()| info!("stopped"))
@@ -208,6 +220,7 @@ impl Supervisor {
                     caller.answer(&Answer::Done);
                     return Ok(if matches!(request, Request::Stop) { Ending::Restore } else { Ending::KeepBlock });
                 }
+                Ok(Event::Request(Request::History(question), caller)) => self.archive.ask(question, caller),
                 Ok(Event::Request(request, caller)) => {
                     let answer = self.answer(request).unwrap_or_else(|error| Answer::Refused(error.to_string()));
                     caller.answer(&answer);
@@ -223,7 +236,12 @@ impl Supervisor {
                 Ok(Event::Reload) => drop(self.reloader.reload(None, &mut *self.role, &mut self.state)),
                 Ok(Event::Notice(Notice::Failed(error))) => return Err(Error::DataPath(error)),
                 Ok(Event::Notice(notice)) => self.role.notice(notice),
-                Ok(Event::Router(event)) => self.role.handle(event),
+                Ok(Event::Router(event)) => {
+                    if matches!(event, router::Event::DevicesChanged) {
+                        self.record_now();
+                    }
+                    self.role.handle(event);
+                }
             }
         }
     }
@@ -244,9 +262,21 @@ impl Supervisor {
         }
         let status = self.status(snapshot);
         self.timeline.record(&status);
+        self.record(&status);
         self.journal.record(now, &status);
         // The snapshot came from the data path, so this vouches for both threads.
         tell_systemd(NotifyState::Watchdog);
+    }
+
+    fn record(&mut self, status: &Status) {
+        self.archive.record(status, &self.role.take_device_traffic());
+    }
+
+    /// For when the links' counters are about to go.
+    fn record_now(&mut self) {
+        if let Ok(snapshot) = self.role.snapshot(0) {
+            self.record(&self.status(&snapshot));
+        }
     }
 
     fn answer(&mut self, request: Request) -> Result<Answer, Error> {
@@ -281,7 +311,9 @@ impl Supervisor {
                     .map(Answer::Proxy)
                     .ok_or_else(|| Error::Refused("this daemon has no links to test".into()));
             }
-            Request::Stop | Request::StopKeepingBlock => unreachable!("the main loop handles a stop itself"),
+            Request::Stop | Request::StopKeepingBlock | Request::History(_) => {
+                unreachable!("the main loop handles these")
+            }
         }
         Ok(Answer::Done)
     }
@@ -299,7 +331,7 @@ impl Supervisor {
             ..Status::default()
         };
         self.role.describe(snapshot, &self.history, &mut status);
-        status.warnings.extend(self.reloader.warnings().chain(self.state.warnings()));
+        status.warnings.extend(self.reloader.warnings().chain(self.state.warnings()).chain(self.archive.warnings()));
         status.warnings.extend(self.page.warning().into_iter().chain(crate::log::warning()));
         status
     }

@@ -8,6 +8,7 @@ mod devices;
 mod direct;
 mod docs;
 mod domains;
+mod history;
 mod howto;
 mod hubs;
 mod links;

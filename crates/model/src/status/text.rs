@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
-use super::{Bond, Link, LinkState, State, Status};
+use super::{Bond, Link, LinkState, Reason, State, Status};
 use crate::Role;
 use crate::units::{Period, Rate, Size};
 
@@ -35,6 +35,27 @@ impl LinkState {
             Self::Failing => "failing",
             Self::Failed => "failed",
             Self::Standby => "standby",
+        }
+    }
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Delivering => "delivering",
+            Self::Overdue => "overdue",
+            Self::Lossy => "lossy",
+            Self::Joining => "joining",
+            Self::Silent => "silent",
+            Self::HubSilent => "hub-silent",
+            Self::Absent => "absent",
+            Self::Down => "down",
+            Self::NoRoute => "no-route",
+            Self::Error => "error",
+            Self::Tier => "tier",
+            Self::Economy => "economy",
+            Self::Off => "off",
+            Self::Quota => "quota",
         }
     }
 }

@@ -15,6 +15,7 @@ const LAYERS: &[&[&str]] = &[
     &["capture"],
     &["daemon"],
     &["web"],
+    &["history"],
     &["engine-bond", "engine-mptcp"],
     &["relay"],
     &["proxy"],
