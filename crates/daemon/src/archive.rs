@@ -15,7 +15,7 @@ use crate::control::{Answer, Caller, Question};
 use crate::error::{Error, cannot};
 
 const FILE: &str = "history.redb";
-/// What a power cut can lose. Each commit writes some hundreds of kilobytes, so flash is spared more frequent ones.
+/// What a power cut can lose. More frequent commits would wear flash.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(300);
 /// History leaves this much of the disk to the other state files, which matter more.
 const LEAST_FREE_BYTES: u64 = 2_000_000;

@@ -57,6 +57,12 @@ pub(crate) enum Request {
         link: String,
         bytes: u64,
     },
+    Open {
+        link: String,
+        device: model::LanDevice,
+        lasts: Duration,
+    },
+    Close(String),
     Direct {
         on: bool,
         limit: Option<Duration>,

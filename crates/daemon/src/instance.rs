@@ -186,6 +186,15 @@ impl Instance {
         self.ask(&Request::Used { link: link.to_owned(), bytes }).map(drop)
     }
 
+    /// Lets one device use a link outside the bond for a time, to log in at its captive portal.
+    pub fn open_link(&self, link: &str, device: model::LanDevice, lasts: Duration) -> Result<(), Error> {
+        self.ask(&Request::Open { link: link.to_owned(), device, lasts }).map(drop)
+    }
+
+    pub fn close_link(&self, link: &str) -> Result<(), Error> {
+        self.ask(&Request::Close(link.to_owned())).map(drop)
+    }
+
     /// Chooses whether traffic goes direct in this outage, or else the next, for no longer than `limit`.
     pub fn direct(&self, on: bool, limit: Option<Duration>) -> Result<(), Error> {
         self.ask(&Request::Direct { on, limit }).map(drop)

@@ -117,7 +117,7 @@ pub enum Command {
     },
     /// Keep a change that was made with --confirm-within
     Confirm(Place),
-    /// Drain one of a router's links, restore it, or set how much of its quota is used
+    /// Drain one of a router's links, restore it, set how much of its quota is used, or open it for a login
     Link(link::Arguments),
     /// Let traffic leave unbonded and unencrypted for one outage of the hub, or end that
     Direct {

@@ -22,7 +22,8 @@ const MOST_COUNTERS: usize = 65_536;
 /// How many links that have left the status are followed, each for a day, in case they return.
 const MOST_UNLISTED: usize = 1_000;
 /// The warnings that explain an outage, the most telling first.
-const CAUSES: [Code; 4] = [Code::NoLinks, Code::HubIncompatible, Code::HubOtherEngine, Code::HubUnresolved];
+const CAUSES: [Code; 5] =
+    [Code::NoLinks, Code::CaptivePortal, Code::HubIncompatible, Code::HubOtherEngine, Code::HubUnresolved];
 
 /// How a link, or a router's connection, is now.
 struct Condition<'a> {
@@ -163,8 +164,13 @@ impl Recorder {
             let [up, down] = [0, 1].map(|way| bytes[way].checked_sub(before[way]).unwrap_or(bytes[way]));
             self.count(clock, Subject { kind: Kind::Link, router, id }, Count { up, down, ..Count::default() });
         }
-        if link.reason != Reason::Joining || clock.now() >= STARTING || earlier.contains_key(&holder) {
-            let condition = Condition { state: link.state.name(), cause: link.reason.name(), detail: &link.detail };
+        if link.reason != Reason::Joining
+            || link.portal.is_some()
+            || clock.now() >= STARTING
+            || earlier.contains_key(&holder)
+        {
+            let cause = if link.portal.is_some() { Code::CaptivePortal.name() } else { link.reason.name() };
+            let condition = Condition { state: link.state.name(), cause, detail: &link.detail };
             self.follow(clock.now(), holder, Some(condition), earlier);
         }
     }

@@ -1,6 +1,8 @@
 //! What the caller wants the machine to look like.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use model::{DeviceLimit, UpDown};
@@ -17,6 +19,7 @@ pub struct Desired {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "a daemon holds one or two")]
 pub enum Scope {
     /// Follow the links and change nothing. Needs no privilege.
     #[default]
@@ -54,6 +57,18 @@ pub struct Intercept {
     pub lan_caps: Vec<(Vec<String>, UpDown<Option<u64>>)>,
     /// What a device sends to this port of the router is bound for the internet too.
     pub proxy_port: Option<u16>,
+    pub login: Option<Box<Login>>,
+}
+
+/// A bypass for one LAN device, ahead of all others, so that it can log in at a link's captive portal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Login {
+    pub device: Traffic,
+    pub interface: String,
+    /// Where the device's DNS goes, whichever server it asks: at most one of each family.
+    pub name_servers: Vec<SocketAddr>,
+    /// The kernel ends it this long after the table was last loaded.
+    pub lasts: Duration,
 }
 
 impl Intercept {

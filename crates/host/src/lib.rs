@@ -28,7 +28,7 @@ pub mod sysctl;
 pub mod tun;
 pub mod watch;
 
-pub use desired::{Desired, Exit, Intercept, Mode, Scope, TPROXY_PORT, Traffic};
+pub use desired::{Desired, Exit, Intercept, Login, Mode, Scope, TPROXY_PORT, Traffic};
 pub use domain_sets::{AnswerLog, DomainSets};
 pub use error::{Context, Error, Result};
 pub use host::{Host, preflight};

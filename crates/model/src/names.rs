@@ -151,3 +151,28 @@ pub fn allows_link(words: &[String], is_called: impl Fn(&str) -> bool) -> bool {
     let is_left_out = words.iter().filter_map(|word| word.strip_prefix('!')).any(&is_called);
     !is_left_out && (wanted.peek().is_none() || wanted.any(|word| is_called(word)))
 }
+
+/// A LAN device, as a command names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum LanDevice {
+    Mac([u8; 6]),
+    Address(std::net::IpAddr),
+}
+
+impl FromStr for LanDevice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let device = text.parse().map(Self::Address).or_else(|_| text.parse().map(|Mac(mac)| Self::Mac(mac)));
+        device.map_err(|_| r#"a device's address or MAC, such as "192.168.50.20" or "02:00:5e:10:00:01""#)
+    }
+}
+
+impl fmt::Display for LanDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Mac(mac) => Mac(*mac).fmt(f),
+            Self::Address(address) => address.fmt(f),
+        }
+    }
+}

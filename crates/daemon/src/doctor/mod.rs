@@ -183,8 +183,8 @@ impl Report {
                 Reach::Hub { .. } => ("gets no answer".into(), no_answer_remedy()),
                 Reach::Off => ("was turned off by hand".into(), "Start the router, and run `hawser link NAME on`."),
                 Reach::Portal(address) => (
-                    format!("is told that the hub is at {address}, where none answers"),
-                    "Log in at the link's captive portal, through a [[bypass]] that names the link.",
+                    format!("meets a captive portal at {address}"),
+                    "Start the router, run `hawser link NAME open DEVICE`, and log in from that device.",
                 ),
                 Reach::Refused => ("is refused by the hub's machine".into(), "Start the hub, and check its port."),
                 Reach::Unresolved(why) => (format!("finds no address: {why}"), "Check the name, or set [dns] servers."),

@@ -37,7 +37,7 @@ impl Journal {
 }
 
 fn is_about_health(code: Code) -> bool {
-    [Code::LinkFailed, Code::LinkLossy, Code::LinkOnTcp].contains(&code)
+    [Code::LinkFailed, Code::CaptivePortal, Code::LinkLossy, Code::LinkOnTcp].contains(&code)
 }
 
 fn link<'a>(status: &'a Status, name: Option<&str>) -> Option<&'a Link> {

@@ -147,6 +147,10 @@ pub(crate) fn run(file: &Path, state_dir: &Path) -> Result<(), Error> {
         }
     };
     tell_systemd(NotifyState::Stopping);
+    if let Ok(snapshot) = supervisor.role.snapshot(0) {
+        // This reads the devices' counters for the last time.
+        supervisor.role.tick(&snapshot, &mut supervisor.state);
+    }
     supervisor.record_now();
     let outcome = supervisor.role.stop(ending, &mut supervisor.state);
     supervisor.archive.stop();
@@ -300,6 +304,8 @@ impl Supervisor {
                 router.switch_link(&name, on, confirm_within, state)?;
             }
             Request::Used { link, bytes } => role.router()?.set_used(&link, bytes, state)?,
+            Request::Open { link, device, lasts } => role.router()?.open_link(&link, device, lasts)?,
+            Request::Close(link) => role.router()?.close_link(&link)?,
             Request::Direct { on, limit } => role.router()?.choose_direct(on, limit)?,
             Request::Speedtest(_) if self.tester.as_ref().is_some_and(|tester| !tester.has_left()) => {
                 return Err(Error::Refused("another speed test is running".into()));

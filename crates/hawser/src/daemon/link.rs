@@ -2,9 +2,12 @@
 
 use clap::error::ErrorKind;
 use daemon::{Instance, Switched};
+use model::LanDevice;
 use model::units::{Period, Size};
 
 use super::{Place, agrees, expecting, is_interactive};
+
+const USUAL_LOGIN: Period = Period(std::time::Duration::from_secs(300));
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -12,12 +15,16 @@ pub struct Arguments {
     name: String,
     #[arg(ignore_case = true)]
     action: Action,
-    /// With `used`: how much of the quota is spent, such as 12GB
-    #[arg(num_args = 1..=2)]
-    size: Vec<String>,
+    /// With `used`: how much of the quota is spent, such as 12GB. With `open`: the address or MAC of the device that
+    /// is to log in at the link's captive portal
+    #[arg(num_args = 1..=2, value_name = "SIZE|DEVICE")]
+    value: Vec<String>,
     /// With `off`: turn it on again unless `hawser confirm` is run within this time, such as 5m
     #[arg(long, value_name = "TIME", value_parser = expecting::<Period>)]
     confirm_within: Option<Period>,
+    /// With `open`: close it again after this time [default: 5min]
+    #[arg(long = "for", value_name = "TIME", value_parser = expecting::<Period>)]
+    lasts: Option<Period>,
     #[command(flatten)]
     place: Place,
 }
@@ -27,24 +34,46 @@ enum Action {
     Off,
     On,
     Used,
+    Open,
+    Close,
 }
 
 fn misused(message: &str) -> ! {
     clap::Error::raw(ErrorKind::InvalidValue, format!("{message}\n")).exit()
 }
 
-pub fn run(Arguments { name, action, size, confirm_within, place }: Arguments) -> anyhow::Result<()> {
+pub fn run(Arguments { name, action, value, confirm_within, lasts, place }: Arguments) -> anyhow::Result<()> {
     let instance = place.instance();
     match (action, confirm_within) {
-        (Action::On | Action::Used, Some(_)) => misused("--confirm-within goes only with `off`"),
-        (Action::On | Action::Off, _) if !size.is_empty() => misused("a size goes only with `used`"),
+        (Action::On | Action::Used | Action::Open | Action::Close, Some(_)) => {
+            misused("--confirm-within goes only with `off`")
+        }
+        (Action::Open, None) => match value.join(" ").parse() {
+            Ok(device) => open(&instance, &name, device, lasts.unwrap_or(USUAL_LOGIN))?,
+            Err(expected) => misused(&format!("`open` must be followed by {expected}")),
+        },
+        _ if lasts.is_some() => misused("--for goes only with `open`"),
+        (Action::On | Action::Off | Action::Close, _) if !value.is_empty() => {
+            misused("a size goes only with `used`, and a device only with `open`")
+        }
+        (Action::Close, None) => instance.close_link(&name)?,
         (Action::Off, _) => turn_off(&instance, &name, confirm_within)?,
         (Action::On, None) => drop(instance.switch_link(&name, true, None, false)?),
-        (Action::Used, None) => match size.join(" ").parse() {
+        (Action::Used, None) => match value.join(" ").parse() {
             Ok(Size(bytes)) => instance.set_used(&name, bytes)?,
             Err(expected) => misused(&format!("`used` must be followed by {expected}")),
         },
     }
+    Ok(())
+}
+
+fn open(instance: &Instance, name: &str, device: LanDevice, lasts: Period) -> anyhow::Result<()> {
+    instance.open_link(name, device, lasts.0)?;
+    eprintln!("{device} now uses {name} unencrypted, until the link reaches the hub or {lasts} have passed.");
+    let links = instance.status()?.bond.links;
+    let link = links.into_iter().find(|link| link.name == name || link.interface.as_deref() == Some(name));
+    let page = link.and_then(|link| link.portal);
+    eprintln!("On that device, open {}", page.as_deref().unwrap_or("any page whose address starts with http://"));
     Ok(())
 }
 

@@ -29,6 +29,8 @@ fn wait_for_event(daemon: &Daemon, field: &str, value: &str, cause: &str) -> Val
 fn bytes_and_failures_are_recorded_at_both_ends_and_outlive_the_daemon() {
     let Some(site) = Site::with_links(2) else { return };
     let (mut hub, mut router) = site.bond(HAWSER, "");
+    // Learning that the hub has IPv6 reloads the firewall, which counts no device meanwhile.
+    router.wait_for_status("the hub's IPv6", |status| status["hub"]["ipv6"] == true);
     site.converse().echo(2_000_000).unwrap();
     wait_for_event(&router, "link", "wan1", "delivering");
     wait_until("the hub to have counted", || bytes_down(&hub, "link") >= 2_000_000);

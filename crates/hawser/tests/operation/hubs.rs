@@ -101,7 +101,7 @@ fn the_router_moves_to_another_hub_only_when_that_one_answers() {
 }
 
 /// Answers every question about an IPv4 address with `answer`, or not at all. Ends once the test lets go of it.
-fn serve_names(machine: &Namespace, address: Ipv4Addr, answer: &Arc<Mutex<Option<IpAddr>>>) {
+pub fn serve_names(machine: &Namespace, address: Ipv4Addr, answer: &Arc<Mutex<Option<IpAddr>>>) {
     let socket = machine.run(|| UdpSocket::bind((address, 53)).unwrap()).unwrap();
     socket.set_read_timeout(Some(Duration::from_millis(500))).unwrap();
     let answer = Arc::downgrade(answer);
@@ -184,7 +184,7 @@ fn a_captive_portals_answer_is_neither_saved_nor_used_on_other_links() {
             hub.status();
             assert_says(
                 &router.run(&["doctor"]),
-                &["is told that the hub is at 192.168.100.1", "wan1 to hub.test:4433 works"],
+                &["captive portal at http://192.168.100.1/", "wan1 to hub.test:4433 works"],
             );
         }
         router.up();

@@ -12,6 +12,7 @@ mod history;
 mod howto;
 mod hubs;
 mod links;
+mod portal;
 mod reload;
 mod routing;
 mod starting;

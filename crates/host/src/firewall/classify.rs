@@ -74,6 +74,8 @@ impl Table<'_> {
         });
         if origin == Origin::Router {
             self.chain("own_connection", rules!["{back}", "accept"]);
+        } else {
+            rules.extend(self.login_exits(false));
         }
         for (traffic, links) in &intercept.bypasses {
             let way_out = self.unbonded(origin, links.as_deref());
@@ -118,7 +120,7 @@ impl Table<'_> {
     }
 
     /// Writes the chain for traffic that leaves unbonded by one of `links`, or else by the best exit, and names it.
-    fn unbonded(&mut self, origin: Origin, links: Option<&[String]>) -> String {
+    pub(super) fn unbonded(&mut self, origin: Origin, links: Option<&[String]>) -> String {
         let intercept = self.site.intercept;
         let named = |interface: &String| Exit { interface: interface.clone(), keeps_connections: true };
         let exits = links.map_or_else(|| intercept.exits.clone(), |links| links.iter().map(named).collect());

@@ -38,7 +38,7 @@ impl Table<'_> {
     }
 
     fn prerouting(&mut self, switched: &[String]) {
-        let mut from_lan = rules!["{FOR_THIS_MACHINE} goto main_table"];
+        let mut from_lan = [self.login_exits(true), rules!["{FOR_THIS_MACHINE} goto main_table"]].concat();
         for sets in ["inner", "private"].into_iter().filter(|_| !self.site.intercept.isolated.is_empty()) {
             from_lan.extend(addressed_to(sets, "iifname @isolated ct direction original goto refuse"));
         }

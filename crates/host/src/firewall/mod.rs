@@ -14,6 +14,7 @@ mod conditions;
 mod devices;
 mod domains;
 mod hooks;
+mod login;
 mod syntax;
 
 use crate::routing::Family;
@@ -58,6 +59,7 @@ pub(crate) fn render(site: &Site, machine: &Machine) -> String {
     table.domains();
     table.paths();
     table.devices();
+    table.login();
     table.classifier(Origin::Lan);
     table.classifier(Origin::Router);
     table.hooks(machine);

@@ -173,6 +173,9 @@ pub struct Link {
     /// Data that this end sent on the link for a second time.
     pub resent_bytes: u64,
     pub quota: Option<Quota>,
+    /// The address of the captive portal that holds it back: text from the network.
+    #[serde(default)]
+    pub portal: Option<String>,
 }
 
 impl Link {

@@ -51,6 +51,8 @@ codes! {
     SpareHubSilent = "spare-hub-silent", "Check that it runs, that its port is open, and that it has invited this router.";
     LinkOnTrial = "link-on-trial", "Run `hawser confirm` to keep it off.";
     LinkFailed = "link-failed", "Check its modem, signal and account.";
+    CaptivePortal = "captive-portal", "Run `hawser link NAME open DEVICE`, and log in from that device.";
+    LinkOpen = "link-open", "Log in from that device, or run `hawser link NAME close`.";
     LinkLossy = "link-lossy", "Check its signal, antenna and cable.";
     LinkOnTcp = "link-on-tcp", "Open the hub's port for UDP, or set carrier = \"tcp\" if the carrier blocks UDP.";
     QuotaLow = "quota-low", "Use the link less, or give it tier = \"backup\".";

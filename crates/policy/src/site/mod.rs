@@ -8,6 +8,7 @@ mod hubs;
 pub mod link_check;
 mod links;
 mod periodic;
+pub mod portal;
 mod quota;
 mod report;
 
@@ -26,6 +27,7 @@ use self::direct::DirectOverride;
 pub use self::hubs::{HubProbe, Hubs, Purpose, Route};
 use self::link_check::{LinkCheck, Round};
 pub use self::links::{Link, Links, SwitchError, link_patterns, pair_links};
+use self::portal::Portals;
 use self::quota::Reading;
 pub use self::quota::{Accounts, Quotas};
 
@@ -43,9 +45,12 @@ pub struct Site {
     pub quotas: Quotas,
     pub link_check: LinkCheck,
     pub devices: Devices,
+    pub portals: Portals,
     direct: Option<DirectOverride>,
     /// See [`Hubs::is_calling`].
     calling: bool,
+    /// The link that is open for a login. It calls the hub too, to learn when it is let through.
+    logging_in: Option<String>,
     metered: Time,
 }
 
@@ -69,6 +74,8 @@ impl Site {
             quotas,
             link_check,
             devices,
+            portals: Portals::default(),
+            logging_in: None,
             direct: None,
             calling: false,
             metered: now,
@@ -97,7 +104,11 @@ impl Site {
         let calling_changed = std::mem::replace(&mut self.calling, self.hubs.is_calling(now)) != self.calling;
         let (is_connected, has_given_up) = (self.hubs.silent_since.is_none(), self.hubs.given_up);
         self.direct = self.direct.and_then(|choice| choice.advance(now, is_connected, has_given_up));
-        self.links.refresh(now, &self.config, &self.quotas) || calling_changed
+        let links_changed = self.links.refresh(now, &self.config, &self.quotas);
+        self.portals.refresh(now, &self.links);
+        let logging_in = self.portals.login.as_ref().map(|login| login.link.clone());
+        let login_changed = std::mem::replace(&mut self.logging_in, logging_in) != self.logging_in;
+        links_changed || calling_changed || login_changed
     }
 
     /// Notes which links hear the hub, and where. Says whether an address of the hub is newly trusted.
@@ -111,6 +122,8 @@ impl Site {
             }
             found_address |= self.hubs.heard(now, &self.config.hubs[self.hubs.index], link);
         }
+        let running = snapshot.sessions.first().map_or(&[][..], |session| &session.links);
+        self.portals.observe(now, &self.links, running, self.hubs.silent_since.is_none());
         found_address
     }
 
@@ -165,6 +178,12 @@ impl Site {
         self.hubs.poll_probes(now, &self.config, &self.links, traffic_waits)
     }
 
+    pub fn poll_portal_checks(&mut self, now: Time) -> Vec<portal::Check> {
+        let hub = &self.config.hubs[self.hubs.index];
+        let trusted: Vec<_> = self.hubs.trusted(hub).iter().map(|address| address.ip()).collect();
+        self.portals.poll_checks(now, &self.links, &hub.endpoint, &trusted)
+    }
+
     /// Links are checked while unbonded traffic has, or soon will have, several to choose from and no hub answers.
     pub fn poll_link_check(&mut self, now: Time) -> Option<Round> {
         let is_silent = self.hubs.is_silent_for(now, self.config.failover / 2);
@@ -203,8 +222,9 @@ impl Site {
     pub fn engine_settings(&self) -> RouterSettings {
         let hub = &self.config.hubs[self.hubs.index];
         let links = self.links.current.iter().filter(|link| link.is_ready());
+        let is_calling = |link: &Link| self.calling || self.logging_in.as_ref() == Some(&link.name);
         RouterSettings {
-            links: links.map(|link| link.for_engine(self.calling, self.hubs.addresses_on(hub, link))).collect(),
+            links: links.map(|link| link.for_engine(is_calling(link), self.hubs.addresses_on(hub, link))).collect(),
             forwards: self.config.forwards.clone(),
             options: self.config.options,
             ..RouterSettings::new(hub.target(self.hubs.trusted(hub)))

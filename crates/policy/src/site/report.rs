@@ -10,6 +10,7 @@ use model::{Carrier, CarrierChoice, Role, Time};
 
 use super::Site;
 use super::links::Link;
+use super::portal::Login;
 
 /// A hub that has been silent for less than this may only be starting, or changing links.
 const WORTH_A_WARNING: Duration = Duration::from_secs(3);
@@ -43,6 +44,7 @@ impl Site {
             tier: link.entry.tier,
             metered: link.entry.is_metered(),
             quota: link.entry.quota.map(|quota| self.quotas.status(&link.entry.name, quota, today)),
+            portal: self.portals.found(&link.name).map(|portal| portal.address.clone()),
             ..running.cloned().unwrap_or_default()
         };
         match &link.device {
@@ -56,6 +58,9 @@ impl Site {
             Some(device) if !device.up => described.set(Reason::Down, "its interface is down"),
             Some(_) => described.set(Reason::NoRoute, "its interface has no address or no default route"),
         }
+        if let Some(address) = &described.portal {
+            described.detail = format!("is held by a captive portal at {address}");
+        }
         described
     }
 
@@ -66,9 +71,15 @@ impl Site {
         warnings.extend(self.links.on_trial.iter().map(|(name, deadline)| {
             Code::LinkOnTrial.about(name, format!("link {name} comes back on in {}", Period(*deadline - now)))
         }));
+        warnings.extend(self.portals.login.iter().map(|Login { link, device, began, lasts }| {
+            let left = Period(*began + *lasts - now);
+            let message = format!("{device} uses link {link} unencrypted, for at most {left} from now");
+            let remedy = format!("Log in from that device, or run `hawser link '{link}' close`.");
+            Warning { remedy, ..Code::LinkOpen.about(link, message) }
+        }));
         let settled = self.hubs.silent_since.is_none() && status.uptime_s >= WORTH_A_WARNING.as_secs();
         for (link, described) in self.links.current.iter().zip(&status.bond.links) {
-            warnings.extend(link_warning(link, described).filter(|_| settled));
+            warnings.extend(portal_warning(described).or(link_warning(link, described).filter(|_| settled)));
             warnings.extend(quota_warning(link, described));
         }
         // The links of one pattern share a quota, and so its warning.
@@ -155,6 +166,15 @@ impl Site {
             None
         }
     }
+}
+
+fn portal_warning(link: &status::Link) -> Option<Warning> {
+    let (name, address) = (&link.name, link.portal.as_ref()?);
+    let remedy = format!("Run `hawser link '{name}' open DEVICE`, with a device's address or MAC, and log in from it.");
+    Some(Warning {
+        remedy,
+        ..Code::CaptivePortal.about(name, format!("link {name} has a captive portal at {address}"))
+    })
 }
 
 fn link_warning(link: &Link, described: &status::Link) -> Option<Warning> {

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use model::units::Size;
+use model::units::{Period, Size};
+use model::{LanDevice, Profile};
+use policy::site::portal::{LONGEST_LOGIN, Login};
 use policy::site::{Link, SwitchError};
 use tracing::info;
 
@@ -78,6 +80,40 @@ impl Router {
         info!("link {name} was set to have used {}", Size(bytes));
         self.reconcile();
         Ok(())
+    }
+
+    /// Lets one device use one link outside the bond, in place of any earlier login.
+    pub fn open_link(&mut self, word: &str, device: LanDevice, lasts: Duration) -> Result<(), Error> {
+        let refuse = |why: &str| Err(Error::Refused(format!("link {word} cannot be opened: {why}")));
+        let link = match self.called(word)?[..] {
+            _ if !self.site.intercepting || self.site.config.lan.is_empty() => return refuse("this router has no LAN"),
+            _ if lasts > LONGEST_LOGIN => return refuse(&format!("a login lasts at most {}", Period(LONGEST_LOGIN))),
+            [link] if link.device.is_none() || !link.is_ready() => return refuse("it has no interface that is up"),
+            [link] if !link.is_allowed() => return refuse("it is off, or has spent its quota"),
+            [link] if link.entry.profile == Profile::Iridium => return refuse("it is too slow for unbonded traffic"),
+            [link] if self.site.portals.reaches_hub(&link.name) => {
+                return refuse("it reaches the hub, so needs no login");
+            }
+            [link] => link.name.clone(),
+            _ => return refuse("name one link; `hawser status` lists them"),
+        };
+        // Closing first also restarts the firewall's own timer.
+        self.site.portals.close();
+        self.reconcile();
+        info!("link {link} is open to {device} for {}", Period(lasts));
+        self.site.portals.login = Some(Login { link, device, began: now(), lasts });
+        self.reconcile();
+        let failure = self.failure.clone().inspect(|_| self.site.portals.close());
+        failure.map_or(Ok(()), |failure| Err(Error::Refused(failure)))
+    }
+
+    pub fn close_link(&mut self, word: &str) -> Result<(), Error> {
+        let open = self.site.portals.login.as_ref().map(|login| &login.link);
+        if self.called(word)?.iter().any(|link| Some(&link.name) == open) {
+            self.site.portals.close();
+        }
+        self.reconcile();
+        self.failure.clone().map_or(Ok(()), |failure| Err(Error::Refused(failure)))
     }
 
     pub fn choose_direct(&mut self, direct: bool, limit: Option<Duration>) -> Result<(), Error> {

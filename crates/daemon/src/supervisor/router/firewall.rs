@@ -1,9 +1,13 @@
 //! What the firewall and the routes should be, from the site's rules and state.
 
+use std::net::SocketAddr;
+
 use config::{Match, Rule};
 use model::status::State;
-use model::{EngineKind, Interface, Protocol, WithoutHub};
+use model::{EngineKind, Interface, LanDevice, Protocol, WithoutHub};
 use policy::site::{Link, Site, link_patterns};
+
+use super::resolve;
 
 pub(super) fn host_state(site: &Site) -> host::Desired {
     let config = &site.config;
@@ -42,8 +46,25 @@ pub(super) fn host_state(site: &Site) -> host::Desired {
         device_limits: site.devices.limits(),
         lan_caps: defaults.map(|entry| (names(&entry.lans), entry.cap)).collect(),
         proxy_port: config.proxy.map(|address| address.port()),
+        login: login(site).map(Box::new),
     };
     host::Desired { links, scope: host::Scope::Intercept(intercept) }
+}
+
+fn login(site: &Site) -> Option<host::Login> {
+    let login = site.portals.login.as_ref()?;
+    let link = site.links.current.iter().find(|link| link.name == login.link)?;
+    let device = match login.device {
+        LanDevice::Mac(mac) => host::Traffic { macs: vec![mac], ..host::Traffic::default() },
+        LanDevice::Address(address) => host::Traffic { sources: vec![address.into()], ..host::Traffic::default() },
+    };
+    let found = site.portals.found(&link.name).and_then(|portal| portal.name_server);
+    // A link-local address cannot be the target of a packet from another network.
+    let gateways = link.gateways().filter(|ip| !matches!(ip, std::net::IpAddr::V6(v6) if v6.is_unicast_link_local()));
+    let mut name_servers: Vec<_> =
+        found.into_iter().chain(gateways.map(|ip| SocketAddr::new(ip, resolve::PORT))).collect();
+    name_servers.dedup_by_key(|server| server.is_ipv4());
+    Some(host::Login { device, interface: link.device.as_ref()?.name.clone(), name_servers, lasts: login.lasts })
 }
 
 /// Connections leave a link that is dearer than the best, so that an outage's end is also the end of its bill.

@@ -4,6 +4,7 @@ mod commands;
 mod firewall;
 mod names;
 mod plan;
+mod portal;
 mod probe;
 mod reach;
 mod resolve;
@@ -289,6 +290,10 @@ impl Role for Router {
             }
             Event::LookedUp { host, failure } => site.hubs.handle_lookup(now, &host, failure),
             Event::Surveyed(purpose, tried) => site.hubs.handle_survey(now, purpose, tried, &site.config),
+            Event::PortalChecked { link, portal } => {
+                site.portals.handle_outcome(now, &link, portal);
+                return self.reconcile();
+            }
             Event::LinksChecked(outcome) => {
                 site.link_check.handle_outcome(now, *outcome, &mut site.links);
                 return self.reconcile();
@@ -337,6 +342,7 @@ impl Role for Router {
             return Ok(host.stop()?);
         }
         site.choose_direct(now(), false, None);
+        site.portals.close();
         let blocking = host_state(&site);
         if blocking != installed {
             host.apply(blocking)?;

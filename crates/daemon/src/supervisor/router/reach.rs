@@ -5,10 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use config::{HubEntry, RouterConfig};
+use policy::site::portal::Check;
 use policy::site::{Link, Trusted, link_patterns, pair_links};
 
 use super::probe::{self, Probe};
-use super::{resolve, survey};
+use super::{portal, resolve, survey};
 use crate::Error;
 use crate::state::{HUB_ADDRESSES, LINKS_OFF};
 
@@ -16,8 +17,8 @@ pub(crate) enum Reach {
     NotReady,
     Off,
     Unresolved(String),
-    /// The link's name server gave this local address, at which no hub answers.
-    Portal(IpAddr),
+    /// A captive portal, with its address.
+    Portal(String),
     /// The hub's machine answers that nothing listens.
     Refused,
     /// Whether the hub answers a handshake over UDP, and whether its TCP port accepts.
@@ -75,8 +76,12 @@ fn try_link(link: &Link, hub: &HubEntry, config: &RouterConfig, trusted: &[IpAdd
     let credible = addresses().filter(|address| udp || !doubtful.contains(&address.ip()));
     let connections: Vec<_> =
         credible.map(|address| link.tcp(address).map(drop).map_err(|error| error.kind())).collect();
-    match (connections.contains(&Ok(())), doubtful.first()) {
-        (false, Some(&portal)) if !udp => Reach::Portal(portal),
+    let is_checked = !udp && link.entry.hub.is_none() && link.entry.profile != model::Profile::Iridium;
+    let trusted = hub.endpoint.address().map_or_else(|| trusted.to_vec(), |address| vec![address.ip()]);
+    let check = is_checked.then(|| Check { link: link.clone(), hub: hub.endpoint.clone(), trusted, control: None });
+    let portal = check.and_then(|check| portal::find(&check, &config.name_servers, !config.proxy_only));
+    match (connections.contains(&Ok(())), portal) {
+        (_, Some(portal)) => Reach::Portal(portal.address),
         (false, _) if !udp && connections.contains(&Err(io::ErrorKind::ConnectionRefused)) => Reach::Refused,
         (tcp, _) => Reach::Hub { udp, tcp },
     }

@@ -6,10 +6,11 @@ use std::{io, thread};
 
 use config::HubEntry;
 use policy::site::link_check::{Evidence, Outcome, Target};
+use policy::site::portal::Portal;
 use policy::site::{HubProbe, Link, Purpose, Site};
 
 use super::probe::{self, Probe};
-use super::{resolve, survey};
+use super::{portal, resolve, survey};
 use crate::{supervisor, system};
 
 pub(in crate::supervisor) enum Event {
@@ -26,6 +27,10 @@ pub(in crate::supervisor) enum Event {
     },
     Surveyed(Purpose, Vec<(HubEntry, bool)>),
     LinksChecked(Box<Outcome>),
+    PortalChecked {
+        link: String,
+        portal: Option<Portal>,
+    },
 }
 
 /// Says whether the thread started.
@@ -61,6 +66,16 @@ pub(super) fn start_those_due(site: &mut Site, events: &Sender<supervisor::Event
         };
         if !started {
             site.hubs.handle_unsent(&probe);
+        }
+    }
+    for check in site.poll_portal_checks(now) {
+        let (name, servers, intercepting) =
+            (check.link.name.clone(), site.config.name_servers.clone(), site.intercepting);
+        let started = spawn(events, move |tell| {
+            tell(Event::PortalChecked { portal: portal::find(&check, &servers, intercepting), link: check.link.name });
+        });
+        if !started {
+            site.portals.handle_outcome(now, &name, None);
         }
     }
     if let Some(round) = site.poll_link_check(now) {
