@@ -126,6 +126,18 @@ fn a_login_ends_by_itself_even_if_the_daemon_dies() {
 }
 
 #[test]
+fn a_portal_is_found_and_passed_with_the_mptcp_engine_too() {
+    let Some(site) = Site::with_links(2) else { return };
+    let _portal = raise_portal(&site);
+    let (_hub, router) = crate::bond_with(&site, "mptcp", "");
+    router.wait_for_warning("captive-portal");
+    router.run(&["link", "wan0", "open", &LAN_V4.to_string()]);
+    assert_says(&get(&site.lan, PORTAL.into(), "/login").unwrap(), &["200"]);
+    wait_for_reason(&router, "wan0", "delivering");
+    crate::wait_until_seen_as(&site, HUB_V4);
+}
+
+#[test]
 fn a_web_server_on_the_hubs_machine_is_no_portal() {
     let Some(site) = Site::with_links(2) else { return };
     let requests = Arc::new(Mutex::new(0));
