@@ -31,6 +31,7 @@ pub const VERSION: u32 = 1;
 const LARGEST_FILE: u64 = 16 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "there is one config, read now and then")]
 pub enum Config {
     Router(RouterConfig),
     Hub(HubConfig),

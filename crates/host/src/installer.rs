@@ -147,13 +147,10 @@ impl Installer {
         self.meter.follow(site);
         let body = firewall::render(site, &machine);
         if !self.table.holds(&body) {
-            // Loading empties the counters. Those of an earlier run's table have been charged already.
-            if self.table.is_loaded() {
-                self.meter.collect();
-            }
             let members = self.domains.lock();
-            self.table.replace(body, &members.commands(site.intercept.domain_lists))?;
-            self.meter.restart();
+            if !self.table.replace(body, &members.commands(site.intercept.domain_lists))? {
+                self.meter.restart();
+            }
         }
 
         // Masquerading itself moves a flow from one exit to another.

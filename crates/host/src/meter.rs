@@ -13,7 +13,7 @@ use crate::{neighbours, set_elements};
 
 /// The name of a set of counters.
 pub(crate) fn counters(is_up: bool, version: u8) -> String {
-    format!("live_{}{version}", if is_up { "up" } else { "down" })
+    format!("{}{}{version}", crate::nft::COUNTERS, if is_up { "up" } else { "down" })
 }
 
 pub(crate) struct Meter {
@@ -41,7 +41,7 @@ impl Meter {
     }
 
     /// Reads the counters. A set that cannot be read now is read the next time.
-    pub fn collect(&mut self) {
+    fn collect(&mut self) {
         let before = std::mem::take(&mut self.last);
         for (is_up, version) in [(true, 4), (true, 6), (false, 4), (false, 6)] {
             let Ok(counted) = set_elements::counters(&mut self.netfilter, &counters(is_up, version)) else {

@@ -21,6 +21,8 @@ const FEATURES: [(&str, &str, &str); 6] = [
 pub(crate) const ROUTER_TABLE: &str = "hawser";
 /// Starts the name of each set whose elements come and go while the table stays as it was loaded.
 const LIVE: &str = "live_";
+/// Starts the names of those that outlive a reloading too.
+pub(crate) const COUNTERS: &str = "live_bytes_";
 
 /// A table of the `inet` family that is kept as its owner wants it.
 pub struct Table {
@@ -40,18 +42,25 @@ impl Table {
 
     /// Replaces the table's contents in one transaction, unless they are these already.
     pub fn load(&mut self, body: String) -> Result<()> {
-        if self.holds(&body) { Ok(()) } else { self.replace(body, "") }
+        if self.holds(&body) { Ok(()) } else { self.replace(body, "").map(drop) }
     }
 
     pub(crate) fn holds(&self, body: &str) -> bool {
         self.loaded.as_ref().is_some_and(|(loaded, _)| loaded == body)
     }
 
-    /// `commands` run in the same transaction.
-    pub(crate) fn replace(&mut self, body: String, commands: &str) -> Result<()> {
-        run(&["-f", "-"], &format!("{}table inet {} {{\n{body}}}\n{commands}", deletion(self.name), self.name))?;
+    /// `commands` run in the same transaction. Says whether the counters were kept, as they are if the table is still
+    /// as it was loaded.
+    pub(crate) fn replace(&mut self, body: String, commands: &str) -> Result<bool> {
+        let load = |clearing: String| {
+            run(&["-f", "-"], &format!("{clearing}table inet {} {{\n{body}}}\n{commands}", self.name))
+        };
+        let kept = self.loaded.as_ref().is_some_and(|(old, _)| load(deletion_but_for_counters(self.name, old)).is_ok());
+        if !kept {
+            load(deletion(self.name))?;
+        }
         self.loaded = Some((body, list(self.name)));
-        Ok(())
+        Ok(kept)
     }
 
     /// Makes the next [`Self::load`] take effect if another program has changed the table.
@@ -99,6 +108,15 @@ pub(crate) fn check_features() -> Result<()> {
 /// Declaring the table first lets the deletion succeed when there is none.
 fn deletion(table: &str) -> String {
     format!("table inet {table} {{}}\ndelete table inet {table}\n")
+}
+
+/// Deletes each chain and set that `body` declares, so that no byte goes uncounted while a table is replaced.
+fn deletion_but_for_counters(table: &str, body: &str) -> String {
+    let declared = body.lines().filter_map(|line| line.strip_suffix(" {")?.split_once(' '));
+    let doomed = declared.filter(|(kind, name)| ["chain", "set"].contains(kind) && !name.starts_with(COUNTERS));
+    doomed.fold(format!("flush table inet {table}\n"), |script, (kind, name)| {
+        script + &format!("delete {kind} inet {table} {name}\n")
+    })
 }
 
 /// Runs `nft` with this input, and returns its output.

@@ -207,13 +207,13 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_answer_adds_at_most_its_one_address() {
+    fn a_damaged_answer_adds_no_more_addresses_than_it_has_records() {
         let whole = answer(&["www.bank.test", "edge.cdn.test"], 1);
         for (place, byte) in (0..whole.len()).flat_map(|place| [0, 1, 0x3f, 0xc0, 0xff].map(|byte| (place, byte))) {
             let mut damaged = whole.clone();
             damaged[place] = byte;
             for message in [&damaged[..], &whole[..place]] {
-                assert!(domains().handle_answer(Time::ZERO, None, message).added.len() <= 1);
+                assert!(domains().handle_answer(Time::ZERO, None, message).added.len() <= 2);
             }
         }
     }

@@ -43,6 +43,24 @@ fn a_device_is_one_in_both_families_with_its_leases_name_and_all_that_it_moved()
 }
 
 #[test]
+fn no_byte_goes_uncounted_while_the_firewall_is_reloaded() {
+    let Some(site) = site() else { return };
+    let (_hub, router) = site.bond(HAWSER, "");
+    let (conversation, mut sent) = (site.converse(), 0);
+    let send = || {
+        conversation.echo(50_000).unwrap();
+        sent += 50_000;
+    };
+    testkit::beside(send, || {
+        for port in 1..6 {
+            router.append_config(&format!("[[rule]]\nport = {port}\nblock = true"));
+            router.run(&["reload"]);
+        }
+    });
+    router.wait_for_status("every byte", |status| device(status)["up_bytes"].as_u64() >= Some(sent));
+}
+
+#[test]
 fn a_lans_default_quota_refuses_a_spent_guest_on_every_path_even_after_a_crash() {
     let Some(site) = site() else { return };
     let other = site.add_host("lan1", "192.168.51", "fd00:51", 2);
@@ -68,6 +86,7 @@ fn a_lans_default_quota_refuses_a_spent_guest_on_every_path_even_after_a_crash()
         router.kill();
         router.up();
     }
+    router.wait_for_state("connected");
     router.write_config(&router.read_config().replace("500 kB", "5 GB"));
     router.run(&["reload"]);
     site.wait_for_bond();
