@@ -26,6 +26,7 @@ mod schedule;
 mod secret;
 mod session;
 mod settings;
+mod shares;
 mod stats;
 mod wire;
 
@@ -39,5 +40,6 @@ pub use router::Router;
 pub use secret::Entropy;
 pub use session::Session;
 pub use settings::*;
+pub use shares::{Shares, Standing, victims};
 pub use stats::*;
 pub use wire::{address, refusal};

@@ -5,6 +5,7 @@ mod device;
 mod edit;
 mod hub;
 mod link;
+mod machine;
 mod mptcp;
 mod router;
 mod rule;
@@ -19,6 +20,7 @@ use std::path::Path;
 
 pub use edit::{EditError, init, invite, revoke};
 pub use hub::keep_routers_found_in;
+pub use machine::machine_memory;
 use model::Role;
 pub use model::config::*;
 use model::units::Size;
@@ -129,7 +131,7 @@ pub fn read_loosely(file: &Path) -> Result<String, Error> {
 
 fn read_limits(top: &Section) -> Result<model::Limits, Error> {
     let section = top.table(&LIMITS)?;
-    let default = model::Limits::default();
+    let default = model::Limits::for_machine(machine_memory());
     let memory = section.within("memory", Size(1_000_000)..=Size(64 << 30), "from 1 MB to 64 GB")?;
     Ok(model::Limits {
         flows: section.within("flows", 1..=1_000_000, "from 1 to 1000000")?.unwrap_or(default.flows),

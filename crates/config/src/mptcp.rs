@@ -5,7 +5,7 @@ use model::{CarrierChoice, EngineKind, Profile};
 use super::link::LINK;
 use super::rule::{FORWARD, RULE};
 use super::section::{Error, Section, Shape};
-use super::{BOND, LIMITS, PROXY, SYSTEM};
+use super::{BOND, PROXY, SYSTEM};
 
 pub(super) const MPTCP: Shape = Shape { header: "[mptcp]", keys: &["direct"] };
 
@@ -16,7 +16,6 @@ fn refuse(section: &Section, keys: &[&str]) -> Result<(), Error> {
 }
 
 fn refuse_at_either_end(top: &Section) -> Result<(), Error> {
-    refuse(&top.table(&LIMITS)?, &["memory"])?;
     refuse(&top.table(&SYSTEM)?, &["core"])
 }
 

@@ -4,10 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Mutex, PoisonError};
 
-/// For links, listeners, errands, the status page's clients and `nft`.
-const BESIDES_FLOWS: u64 = 128;
-/// A flow may hold a socket at each end, as it does in the `mptcp` engine.
-const EACH_FLOW: u64 = 2;
+use model::EngineKind;
+use policy::admission::flows_within;
+
 /// Enough for one reload: its caller, the config, netlink, and the pipes to `nft`.
 const RESERVE: usize = 16;
 
@@ -15,10 +14,10 @@ const RESERVE: usize = 16;
 static HELD: Mutex<Vec<OwnedFd>> = Mutex::new(Vec::new());
 
 /// How many flows a router can hold and still leave management its share.
-pub(crate) fn most_flows() -> u32 {
-    let Ok(limit) = proxy::socket::raise_descriptor_limit() else { return u32::MAX };
-    let for_flows = limit.saturating_sub(BESIDES_FLOWS).max(limit / 4);
-    u32::try_from(for_flows / EACH_FLOW).unwrap_or(u32::MAX)
+pub(crate) fn most_flows(engine: EngineKind) -> u32 {
+    // A flow of the `mptcp` engine holds a socket at each end.
+    let each = if engine == EngineKind::Mptcp { 2 } else { 1 };
+    proxy::socket::raise_descriptor_limit().map_or(u32::MAX, |limit| (flows_within(limit) / each).max(1))
 }
 
 /// Takes as much of the reserve as there is room for.

@@ -56,11 +56,18 @@ choice! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub flows: u32,
-    /// Bytes of flow data in each direction, beyond a small floor for each flow.
+    /// Bytes of flow data in each direction, and again in sockets' buffers, beyond a small floor for each flow.
     pub memory: u64,
 }
 
 impl Limits {
+    /// The default, with no more memory than a sixteenth of the machine's. It is held three times over: in each
+    /// direction, and in the kernel.
+    pub fn for_machine(memory: u64) -> Limits {
+        let usual = Limits::default();
+        Limits { memory: (memory / 16).clamp(1 << 20, usual.memory), ..usual }
+    }
+
     /// In whole units of the wire, so that both ends count alike.
     pub fn lower(self, other: Limits) -> Limits {
         Limits { flows: self.flows.min(other.flows), memory: self.memory.min(other.memory) >> 10 << 10 }

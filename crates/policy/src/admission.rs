@@ -11,7 +11,7 @@ use crate::rules::{Facts, Rules};
 
 /// Numbering starts afresh beyond this many addresses. At worst, two devices then share one fair share for a while.
 const MAX_DEVICES: usize = 4096;
-/// Descriptors that a hub keeps from the routers' flows, so that links and the control socket can always be opened.
+/// Descriptors that are kept from flows, so that links and the control socket can always be opened.
 const RESERVED_DESCRIPTORS: u64 = 512;
 
 /// What makes several addresses one device.
@@ -91,6 +91,53 @@ impl Admission {
     }
 }
 
+/// The descriptors that flows may take, of a limit on open files.
+fn usable(descriptors: u64) -> u64 {
+    descriptors.saturating_sub(RESERVED_DESCRIPTORS).max(descriptors / 2)
+}
+
+/// The most flows for a router with this limit on open files, so that its table fills, and is shared, before its descriptors run out.
+/// An eighth of those are left for connections that outlast their flows.
+pub fn flows_within(descriptors: u64) -> u32 {
+    u32::try_from(usable(descriptors) / 8 * 7).unwrap_or(u32::MAX)
+}
+
+/// What a router holds of the things that a hub has only so many of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holdings {
+    pub descriptors: u64,
+    pub udp_ports: u64,
+    pub memory: u64,
+}
+
+/// What a router has to give up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Excess {
+    Socket,
+    UdpPort,
+    Memory(u64),
+}
+
+impl Holdings {
+    /// What all routers together may hold. An eighth of the ports are left to the system, and to the hub's lookups.
+    pub fn of_hub(descriptors: u64, udp_ports: usize, machine_memory: u64) -> Self {
+        let memory = crate::memory::ceiling(machine_memory);
+        Self { descriptors: usable(descriptors), udp_ports: udp_ports as u64 / 8 * 7, memory }
+    }
+
+    /// If `routers` together hold more of something than this, the one that holds most of it.
+    pub fn excess<R>(self, routers: impl Iterator<Item = (R, Holdings)> + Clone) -> Option<(R, Excess)> {
+        let over = |part: fn(&Holdings) -> u64| {
+            let total: u64 = routers.clone().map(|(_, held)| part(&held)).sum();
+            let excess = total.checked_sub(part(&self)).filter(|&excess| excess > 0)?;
+            routers.clone().max_by_key(|(_, held)| part(held)).map(|(router, _)| (router, excess))
+        };
+        (over(|held| held.udp_ports).map(|(router, _)| (router, Excess::UdpPort)))
+            .or_else(|| over(|held| held.descriptors).map(|(router, _)| (router, Excess::Socket)))
+            .or_else(|| over(|held| held.memory).map(|(router, bytes)| (router, Excess::Memory(bytes))))
+    }
+}
+
 /// How many sockets a hub opens for each of its routers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RouterShare {
@@ -100,7 +147,7 @@ pub struct RouterShare {
 impl RouterShare {
     /// `flows` is the configured limit for one router, and `descriptors` the hub's limit on open files.
     pub fn new(flows: usize, descriptors: u64, routers: usize) -> Self {
-        let available = descriptors.saturating_sub(RESERVED_DESCRIPTORS).max(descriptors / 2);
+        let available = usable(descriptors);
         // No router may take all the descriptors while there are others.
         let share = if routers > 1 { available / 2 } else { available };
         Self { sockets: share.min(flows as u64) as usize }
@@ -111,9 +158,10 @@ impl RouterShare {
         if in_use < self.sockets { Ok(()) } else { Err(refusal::HUB_LIMIT) }
     }
 
-    /// How many more flows callers from the internet may open. They get at most half, so that the LAN keeps the rest.
-    pub fn room_for_callers(self, in_use: usize) -> usize {
-        (self.sockets / 2).saturating_sub(in_use)
+    /// How many more flows callers from the internet may open, when they have `callers`. They get at most half, so
+    /// that the LAN keeps the rest.
+    pub fn room_for_callers(self, callers: usize) -> usize {
+        (self.sockets / 2).saturating_sub(callers)
     }
 }
 
@@ -136,6 +184,19 @@ mod tests {
         };
         assert_eq!([7, 8, 7].map(|host| device(host, [203, 0, 113, 2])), [Some(0), Some(1), Some(0)]);
         assert_eq!(device(7, [192, 0, 2, 1]), None);
+    }
+
+    #[test]
+    fn the_router_that_holds_most_of_what_a_hub_lacks_gives_way() {
+        let hub = Holdings::of_hub(1512, 800, 4000);
+        let excess = |routers: [[u64; 3]; 2]| {
+            let held = routers.map(|[descriptors, udp_ports, memory]| Holdings { descriptors, udp_ports, memory });
+            hub.excess(held.into_iter().enumerate())
+        };
+        assert_eq!(excess([[600, 300, 1000], [400, 400, 2000]]), None);
+        assert_eq!(excess([[600, 301, 1000], [400, 400, 2000]]), Some((1, Excess::UdpPort)));
+        assert_eq!(excess([[600, 300, 1000], [401, 400, 2000]]), Some((0, Excess::Socket)));
+        assert_eq!(excess([[600, 300, 1070], [400, 400, 2000]]), Some((1, Excess::Memory(70))));
     }
 
     #[test]

@@ -2,6 +2,7 @@
 //!
 //! Every socket made here is non-blocking, and is left to the caller's event loop.
 
+pub mod buffers;
 pub mod http;
 pub mod negotiate;
 pub mod outbound;

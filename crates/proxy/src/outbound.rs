@@ -31,6 +31,14 @@ pub fn udp_socket() -> io::Result<UdpSocket> {
     Ok(socket)
 }
 
+/// How many ports the system hands out to sockets such as [`udp_socket`]'s.
+pub fn ephemeral_ports() -> Option<usize> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let mut ends = range.split_whitespace().map(|end| end.parse::<usize>().ok());
+    let (first, last) = (ends.next()??, ends.next()??);
+    (last + 1).checked_sub(first)
+}
+
 /// An ICMP error that came back for a datagram.
 #[derive(Debug)]
 pub struct Refusal {

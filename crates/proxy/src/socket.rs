@@ -205,11 +205,16 @@ pub fn enlarge_buffers(socket: &impl AsFd, bytes: usize) -> usize {
 
 /// How many datagrams the kernel has dropped at this socket, as it does when the receive buffer is full.
 pub fn receive_drops(socket: &impl AsFd) -> u32 {
+    memory_info(socket)[libc::SK_MEMINFO_DROPS as usize]
+}
+
+/// The kernel's figures for a socket's buffers, by their `SK_MEMINFO` numbers.
+pub(crate) fn memory_info(socket: &impl AsFd) -> [u32; libc::SK_MEMINFO_DROPS as usize + 1] {
     let mut info = [0u32; libc::SK_MEMINFO_DROPS as usize + 1];
     let (fd, mut length) = (socket.as_fd().as_raw_fd(), size_of_val(&info) as libc::socklen_t);
     // SAFETY: the kernel writes at most `length` bytes to `info`, and both outlive the call. If it fails, 0 stands.
     unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, info.as_mut_ptr().cast(), &mut length) };
-    info[libc::SK_MEMINFO_DROPS as usize]
+    info
 }
 
 /// Raises this process's limit on open files as far as it may, and returns it: each flow takes a socket.

@@ -58,6 +58,7 @@ pub struct Listeners {
 pub fn listen(port: u16, mark: u32) -> io::Result<Vec<Listeners>> {
     let on = |ip: IpAddr| -> io::Result<Listeners> {
         let tcp = socket::listen(bound((ip, port).into(), Type::STREAM, mark, true)?)?;
+        crate::buffers::start_small(&tcp);
         let udp = bound((ip, port).into(), Type::DGRAM, mark, false)?.into();
         socket::enlarge_buffers(&udp, UDP_BUFFERS);
         Ok(Listeners { tcp, udp })

@@ -65,14 +65,23 @@ impl Journal {
         }
     }
 
-    /// A router has turned a flow away, because it holds `limit` already.
+    /// A router has turned a flow away or reset one, because it holds `limit` already.
     pub fn note_flow_limit(&mut self, now: Time, limit: usize) {
         self.counters.flows_refused_by_limit += 1;
         self.note(now, Code::RouterLimit, || {
             format!(
-                "new connections are refused, because the limit of {limit} flows is reached; look for a device that \
-                 opens too many, or raise `flows` under [limits] on both the router and the hub"
+                "the limit of {limit} flows is reached, so the device with the most loses some; look for one that \
+                 opens too many, or raise `flows` under [limits] on both the router and the hub, and the limit on open \
+                 files"
             )
+        });
+    }
+
+    /// A connection was reset, because all together took too much of the machine's memory.
+    pub fn note_memory_ceiling(&mut self, now: Time) {
+        self.counters.flows_refused_by_limit += 1;
+        self.note(now, Code::MemoryFull, || {
+            "connections take three quarters of this machine's memory, so the device with the most loses some".into()
         });
     }
 

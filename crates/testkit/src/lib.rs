@@ -10,6 +10,7 @@
 //! site.darken(0, true);
 //! ```
 
+mod crowd;
 mod daemon;
 mod needs;
 mod site;
@@ -18,6 +19,7 @@ mod status;
 mod traffic;
 mod wait;
 
+pub use crowd::socket_memory;
 pub use daemon::Daemon;
 pub use needs::{has_namespaces, has_programs, skip};
 pub use netns::{Namespace, Process};

@@ -50,6 +50,11 @@ impl Chunks {
         ((offset / CHUNK as u64 - self.first) as usize, (offset % CHUNK as u64) as usize)
     }
 
+    /// The memory that it takes, if it has no gaps.
+    pub fn footprint(&self) -> u64 {
+        (self.chunks.len() * CHUNK) as u64
+    }
+
     pub fn write(&mut self, pool: &mut Pool, mut offset: u64, mut data: &[u8]) {
         while !data.is_empty() {
             let (index, within) = self.locate(offset);

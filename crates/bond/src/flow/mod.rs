@@ -5,6 +5,7 @@
 
 mod chunks;
 mod inbox;
+mod intake;
 mod outbox;
 mod receive;
 mod send;
@@ -22,7 +23,7 @@ pub(crate) use state::{Confirmation, Handle, Interest, Setup};
 
 use crate::schedule::Pick;
 use crate::wire::Writer;
-use crate::{FlowId, FlowKind, LinkId, Opening, Policy, ResetCode, Time};
+use crate::{FlowId, FlowKind, LinkId, Opening, Policy, ResetCode, Standing, Time};
 
 /// What every stream may have outstanding, whatever is left of [`crate::Limits::memory`].
 pub const FLOW_FLOOR: u64 = 16 << 10;
@@ -50,6 +51,8 @@ pub(crate) struct Flow {
     pub setup: Setup,
     pub confirmation: Confirmation,
     pub handle: Handle,
+    /// When anything last happened to it.
+    pub used: Time,
     pub reader: Interest,
     pub writer: Interest,
     /// The peer has reset it, with effect once the bytes before this offset are read.
@@ -84,6 +87,7 @@ impl Flow {
             setup: Setup::Unannounced,
             confirmation: Confirmation::Settled,
             handle: Handle::Held,
+            used: Time::ZERO,
             reader: Interest::Waiting,
             writer: Interest::Active,
             reset: None,
@@ -124,6 +128,17 @@ impl Flow {
             Body::Stream(_, receive) => receive.is_readable(),
             Body::Datagram(_, inbox) => inbox.is_readable(),
         }
+    }
+
+    /// A flow is answered once the end that did not open it has sent something, or has read from its stream.
+    pub fn standing(&self, is_own: bool) -> Standing {
+        let answer = match (&self.body, is_own) {
+            (Body::Stream(send, receive), true) => receive.in_order() + send.consumed,
+            (Body::Stream(send, receive), false) => send.written + receive.consumed,
+            (Body::Datagram(_, inbox), true) => inbox.received,
+            (Body::Datagram(outbox, _), false) => outbox.sent,
+        };
+        Standing { answered: answer > 0, used: self.used }
     }
 
     pub fn is_announced(&self) -> bool {

@@ -25,6 +25,10 @@ impl ReceiveHalf {
         self.received.end() - self.consumed
     }
 
+    pub fn footprint(&self) -> u64 {
+        self.chunks.footprint()
+    }
+
     pub fn in_order(&self) -> u64 {
         self.received.prefix()
     }

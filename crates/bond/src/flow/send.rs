@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use super::chunks::{Chunks, Pool};
+use super::intake::Intake;
 use crate::ranges::RangeSet;
 use crate::schedule::Pick;
 use crate::wire::{StreamHead, Writer};
@@ -24,7 +25,8 @@ pub(crate) struct SendHalf {
     lost: RangeSet,
     acked: RangeSet,
     /// How much the peer's reader is known to have taken.
-    consumed: u64,
+    pub consumed: u64,
+    pub intake: Intake,
 }
 
 impl SendHalf {
@@ -48,6 +50,10 @@ impl SendHalf {
         self.acked.prefix().min(self.written)
     }
 
+    pub fn footprint(&self) -> u64 {
+        self.chunks.footprint()
+    }
+
     pub fn buffered(&self) -> u64 {
         self.written - self.released()
     }
@@ -55,6 +61,11 @@ impl SendHalf {
     /// The most that either end may be holding for this stream.
     pub fn outstanding(&self) -> u64 {
         self.written - self.consumed.min(self.released())
+    }
+
+    /// What has arrived in order, and is not known to have been read.
+    pub fn unread(&self) -> u64 {
+        self.released().saturating_sub(self.consumed)
     }
 
     pub fn all_acked(&self) -> bool {

@@ -18,8 +18,12 @@ const SPARSE_BYTES: (f64, f64) = (600.0, 131_072.0);
 /// The share of the bond's rate that one flow can keep up and stay sparse. A device may have four times both.
 const SPARSE_SHARE: f64 = 1.0 / 16.0;
 const DEVICE_FLOWS: f64 = 4.0;
-/// A flow that has sent less than this is sparse whatever else its device does.
+/// A flow that has sent less than this is sparse until its device has sent twice its allowance, which only a
+/// flood of such flows brings about.
 const TINY: f64 = 256.0;
+/// A device with more bulk flows than this waiting, while others wait too, earns its allowance only from its own share
+/// of the bond. Otherwise many small flows would take the allowance on top of that share.
+const FLOOD: usize = 64;
 /// Devices beyond this many share turns.
 const DEVICES: u16 = 1024;
 /// How far a link looks for a flow that it suits.
@@ -194,16 +198,27 @@ impl<P: Placement> Fair<P> {
             return level < limit;
         }
         let flows = if owner == Owner::Datagrams { 1.0 } else { DEVICE_FLOWS };
+        let bulk = &self.classes[BULK];
+        let is_flood = |lane: &Lane| lane.key.0 == owner && lane.flows.len() > FLOOD;
+        let floods = owner != Owner::Datagrams && bulk.lanes.len() > 1 && bulk.lanes.iter().any(is_flood);
+        let part = if floods { 1.0 / bulk.lanes.len() as f64 } else { flows };
         let device = self.devices.entry(owner).or_default();
-        device.leak(session.now(), session.rate() * SPARSE_SHARE * flows);
-        device.level = (device.level + bytes).min(2.0 * flows * limit);
-        level < limit && (device.level < flows * limit || level < TINY && owner != Owner::Datagrams)
+        device.leak(session.now(), session.rate() * SPARSE_SHARE * part);
+        device.level = (device.level + bytes).min(if owner == Owner::Datagrams { 2.0 } else { 3.0 } * flows * limit);
+        let allowances = if level < TINY && owner != Owner::Datagrams { 2.0 } else { 1.0 };
+        level < limit && device.level < allowances * flows * limit
     }
 
     fn pick_from(&mut self, session: &dyn SessionView, link: &LinkView, class: usize) -> Option<Pick> {
-        let Class { lanes, flows, .. } = &self.classes[class];
-        let (limit, share) = (sparse_limit(session), 1.0 / *flows as f64);
-        for &id in lanes.iter().take(LANES_SEARCHED).flat_map(|lane| lane.flows.iter().take(FLOWS_SEARCHED)) {
+        let (lanes, limit) = (&self.classes[class].lanes, sparse_limit(session));
+        // Lanes that a rule keeps off this link gather at the front while their own are dead, and must not hide the rest.
+        let may_use_link = |lane: &&Lane| {
+            let first = || lane.flows.front().and_then(|&id| session.flow(id));
+            lane.key.1.is_none() || first().is_none_or(|flow| flow.allowed.contains(link.id))
+        };
+        let searched = lanes.iter().filter(may_use_link).take(LANES_SEARCHED);
+        for (lane, &id) in searched.flat_map(|lane| lane.flows.iter().take(FLOWS_SEARCHED).map(move |id| (lane, id))) {
+            let share = 1.0 / (lanes.len() * lane.flows.len()) as f64;
             let Some(flow) = session.flow(id).filter(|flow| flow.allowed.contains(link.id)) else { continue };
             let sparse = class == SPARSE
                 || class == HIGH && self.entries.get(&id).is_some_and(|entry| entry.bucket.level < limit);

@@ -10,17 +10,50 @@ use crate::{
 };
 
 impl Session {
-    /// Data may be written at once.
+    /// Data may be written at once. If the session is full, a flow of the device that has most may be reset for it.
     pub fn open(&mut self, now: Time, opening: Opening) -> Result<FlowId, OpenError> {
         self.cx.now = now;
         if opening.address.len() > MAX_ADDRESS {
             return Err(OpenError::AddressTooLong);
         }
-        if self.flows.table.len() >= self.cx.limits.flows as usize || self.cx.notices.is_full(&self.cx.limits) {
+        if !self.flows.admit_own(&mut self.cx, opening.policy.device, opening.kind) {
             return Err(OpenError::TooManyFlows(self.cx.limits.flows));
         }
         let cautious = self.cx.selection.profile.unconfirmed_bytes.is_some() && opening.kind == FlowKind::Stream;
         Ok(self.flows.open(&mut self.cx, Flow::opened(opening, cautious)))
+    }
+
+    /// Keeps a flow that serves the whole site from ever giving way to another.
+    pub fn pin(&mut self, flow: FlowId) {
+        self.flows.shares.remove(flow);
+    }
+
+    /// How many flows have been reset because the session was full.
+    pub fn displaced_flows(&self) -> u64 {
+        self.flows.displaced
+    }
+
+    /// How many of the open flows this end began.
+    pub fn flows_opened_here(&self) -> usize {
+        self.flows.own
+    }
+
+    /// Those of the two ends, whichever are lower.
+    pub fn limits(&self) -> crate::Limits {
+        self.cx.limits
+    }
+
+    /// A flow's [`Policy::device`].
+    pub fn device(&self, flow: FlowId) -> u16 {
+        self.flows.table.get(&flow).map_or(0, |flow| flow.policy.device)
+    }
+
+    /// The memory that a stream's buffers take at this end.
+    pub fn footprint(&self, flow: FlowId) -> u64 {
+        match self.flows.table.get(&flow).map(|flow| &flow.body) {
+            Some(Body::Stream(send, receive)) => send.footprint() + receive.footprint(),
+            _ => 0,
+        }
     }
 
     /// Says that the far connection of a flow that the peer opened stands. It costs nothing unless the peer asked.
@@ -50,6 +83,13 @@ impl Session {
         }
     }
 
+    /// Like [`Session::reset`], but frees at once all that the flow holds, at both ends.
+    pub fn abort(&mut self, id: FlowId, code: ResetCode) {
+        if self.flows.edit(&mut self.cx, id, |flow, _| flow.release()).is_some() {
+            self.flows.abort(&mut self.cx, id, code);
+        }
+    }
+
     /// Stops the peer's side of a stream at once, while more may still be written. [`Session::reset`] must follow.
     pub fn begin_reset(&mut self, id: FlowId, code: ResetCode) {
         if self.flows.edit(&mut self.cx, id, |flow, _| flow.begin_reset()) == Some(true) {
@@ -67,20 +107,21 @@ impl Session {
     /// scheduler whether slow links are worth using.
     pub fn room(&mut self, id: FlowId) -> usize {
         let Some(flow) = self.flows.table.get_mut(&id) else { return 0 };
-        let (room, out_of_memory) = self.flows.memory.room(&self.cx, flow, self.flows.queue.waiting);
-        if out_of_memory {
-            self.flows.memory.limited_at = Some(self.cx.now);
-        }
+        let (room, out_of_memory) = self.flows.memory.room(&self.cx, flow, &self.flows.queue);
         if room == 0 {
             flow.writer.wait();
+        }
+        if out_of_memory {
+            self.flows.on_held_back(&mut self.cx, id);
         }
         room
     }
 
     /// Copies as much as there is [`Session::room`] for.
     pub fn write(&mut self, now: Time, id: FlowId, data: &[u8]) -> usize {
-        self.cx.now = now;
+        // Room fades with time, and the driver may have read as much as it was told a moment ago.
         let taken = self.room(id).min(data.len());
+        self.cx.now = now;
         let unconfirmed_bytes = self.cx.selection.profile.unconfirmed_bytes;
         self.flows.edit(&mut self.cx, id, |flow, pool| {
             if taken < data.len() {
@@ -88,6 +129,7 @@ impl Session {
             }
             if let (Body::Stream(send, _), 1..) = (&mut flow.body, taken) {
                 send.write(pool, &data[..taken]);
+                send.intake.written_at = now;
                 if unconfirmed_bytes.is_some_and(|most| send.sent() == 0 && send.written > most) {
                     flow.confirmation.set_blocking(true);
                 }

@@ -13,7 +13,7 @@ use crate::flow::{Body, Confirmation, FLOW_FLOOR, Flow, FlowTable, Handle, Inter
 use crate::link::Notice;
 use crate::ranges::RangeSet;
 use crate::wire::{DatagramHead, StreamHead};
-use crate::{Dropped, Event, FlowId, FlowKind, Opening, Options, Policy, ResetCode, Time};
+use crate::{Dropped, Event, FlowId, FlowKind, Opening, Options, Policy, ResetCode, Shares, Time};
 
 /// Seconds that a reader has to take the last datagrams of a flow that the peer has reset. A stream's has no limit.
 const LINGER: f64 = 5.0;
@@ -22,8 +22,12 @@ pub(super) const TRAFFIC_LINGERS: f64 = 2.0;
 
 pub(super) struct Flows {
     pub table: FlowTable,
-    /// How many flows this end has opened.
+    /// Whose the flows are, and how many have been reset to make room for others.
+    pub shares: Shares<FlowId>,
+    pub displaced: u64,
+    /// How many flows this end has opened, and how many of those are in the table.
     opened: u64,
+    pub own: usize,
     /// The peer's flows that have been heard of, so that a late frame does not revive one.
     pub peer_flows: RangeSet,
     pub timers: BTreeSet<(Time, FlowId)>,
@@ -32,11 +36,19 @@ pub(super) struct Flows {
     pub last_traffic: Option<Time>,
 }
 
+/// Only its opening says whose a flow is, and so who gives way to it. Frames that overtake openings get an eighth more.
+fn most_with_unannounced(cx: &Context) -> usize {
+    cx.limits.flows as usize + cx.limits.flows.div_ceil(8) as usize
+}
+
 impl Flows {
     pub fn new(options: &Options, seed: u64) -> Flows {
         Flows {
             table: FlowTable::with_hasher(FxSeededState::with_seed(seed as usize)),
+            shares: Shares::default(),
+            displaced: 0,
             opened: 0,
+            own: 0,
             peer_flows: RangeSet::default(),
             timers: BTreeSet::new(),
             queue: SendQueue::new(options),
@@ -62,12 +74,15 @@ impl Flows {
     pub fn open(&mut self, cx: &mut Context, flow: Flow) -> FlowId {
         let id = FlowId(2 * self.opened + cx.role as u64);
         self.opened += 1;
+        self.own += 1;
+        self.shares.insert(id, flow.policy.device);
         self.insert(cx, id, flow);
         cx.notices.push(Notice::Open(id));
         id
     }
 
-    fn insert(&mut self, cx: &mut Context, id: FlowId, flow: Flow) {
+    fn insert(&mut self, cx: &mut Context, id: FlowId, mut flow: Flow) {
+        flow.used = cx.now;
         // An outage that began while there were no flows is timed from the first one.
         if self.table.is_empty() {
             cx.outage_since = cx.outage_since.and(Some(cx.now));
@@ -95,15 +110,29 @@ impl Flows {
         });
     }
 
+    /// The peer's reader has taken a stream's bytes before `offset`.
+    pub fn on_consumed(&mut self, cx: &mut Context, id: FlowId, offset: u64) {
+        let (now, span) = (cx.now, cx.selection.window_seconds);
+        self.edit_sending(cx, id, |send, pool| {
+            let before = send.consumed;
+            send.on_consumed(pool, offset);
+            send.intake.add(now, span, send.consumed - before);
+        });
+    }
+
     /// For a change to how a flow is scheduled.
     pub fn reschedule(&mut self, cx: &mut Context, id: FlowId, change: impl FnOnce(&mut Flow)) {
         self.queue.forget(&mut self.table, id);
         self.edit(cx, id, |flow, _| change(flow));
+        if let (Some(_), Some(flow)) = (self.shares.remove(id), self.table.get(&id)) {
+            self.shares.insert(id, flow.policy.device);
+        }
     }
 
     /// Acts on whatever a change to the flow has brought about.
     pub fn settle(&mut self, cx: &mut Context, id: FlowId) {
         let Some(flow) = self.table.get_mut(&id) else { return };
+        flow.used = cx.now;
         let reset = flow.reset_in_effect();
         if reset.is_some() || flow.is_spent() {
             return self.remove(cx, id, reset);
@@ -112,9 +141,7 @@ impl Flows {
             flow.reader = Interest::Active;
             cx.events.push_back(Event::Readable(id));
         }
-        if flow.writer == Interest::Waiting
-            && (flow.reset.is_some() || self.memory.room(cx, flow, self.queue.waiting).0 > 0)
-        {
+        if flow.writer == Interest::Waiting && (flow.reset.is_some() || self.memory.room(cx, flow, &self.queue).0 > 0) {
             flow.writer = if flow.reset.is_some() { Interest::Ended } else { Interest::Active };
             cx.events.push_back(Event::Writable(id));
         }
@@ -138,7 +165,9 @@ impl Flows {
     fn remove(&mut self, cx: &mut Context, id: FlowId, reset: Option<ResetCode>) {
         self.queue.forget(&mut self.table, id);
         let Some(flow) = self.table.remove(&id) else { return };
-        self.memory.usage -= flow.usage();
+        self.memory.forget(&flow);
+        self.own -= usize::from(cx.is_own(id));
+        self.shares.remove(id);
         flow.timer.inspect(|&due| _ = self.timers.remove(&(due, id)));
         if let Body::Stream(_, receive) = &flow.body
             && flow.report_queued
@@ -159,7 +188,7 @@ impl Flows {
     }
 
     /// Ends a flow at both ends at once, and discards whatever it holds.
-    fn abort(&mut self, cx: &mut Context, flow: FlowId, code: ResetCode) {
+    pub fn abort(&mut self, cx: &mut Context, flow: FlowId, code: ResetCode) {
         self.remove(cx, flow, Some(code));
         cx.notices.push(Notice::Reset { flow, code, after: 0 });
     }
@@ -227,7 +256,7 @@ impl Flows {
             Some(known) if known == kind => return true,
             Some(_) => self.abort(cx, id, ResetCode::VIOLATION),
             None if !self.note_peer_flow(cx, id) => {}
-            None if self.table.len() >= cx.limits.flows as usize => self.abort(cx, id, ResetCode::TOO_MANY_FLOWS),
+            None if self.table.len() >= most_with_unannounced(cx) => self.abort(cx, id, ResetCode::TOO_MANY_FLOWS),
             None => {
                 self.insert(cx, id, Flow::new(kind));
                 return true;
@@ -247,8 +276,12 @@ impl Flows {
         };
         if self.admit(cx, id, opening.kind) && self.table.get(&id).is_some_and(|flow| !flow.is_announced()) {
             let (policy, confirm) = (opening.policy, opening.confirm);
+            if self.table.len() > cx.limits.flows as usize && !self.displace(cx, policy.device) {
+                return self.abort(cx, id, ResetCode::TOO_MANY_FLOWS);
+            }
+            self.shares.insert(id, policy.device);
             cx.events.push_back(Event::Opened { flow: id, opening });
-            self.edit(cx, id, |flow, _| {
+            self.reschedule(cx, id, |flow| {
                 flow.setup = Setup::Open;
                 flow.confirmation = if confirm { Confirmation::Owed } else { Confirmation::Settled };
                 flow.policy = if flow.policy_version == 0 { policy } else { flow.policy };

@@ -1,6 +1,7 @@
 //! The memory that a session's flows hold, and how much more each may take.
 
 use super::context::Context;
+use super::queue::SendQueue;
 use crate::flow::{Body, FLOW_FLOOR, Flow, Handle, Pool, SPARE_MESSAGE, Usage};
 use crate::wire::DatagramHead;
 use crate::{Limits, Time};
@@ -9,6 +10,12 @@ use crate::{Limits, Time};
 const FEED_SECONDS: f64 = 0.004;
 const FEED_BYTES: (f64, f64) = (65_536.0, 524_288.0);
 const MIN_WINDOW: f64 = 262_144.0;
+/// While streams hold less than one part in this many of the budget, a new one starts with all the credit it can use.
+const PLENTY_PART: u64 = 4;
+/// After that a stream may hold this many times what its reader has lately taken, so that its rate can still grow.
+const CREDIT_GAIN: f64 = 2.0;
+/// Devices beyond this many share an account.
+const ACCOUNTS: usize = 4096;
 /// A datagram is dropped after waiting this many seconds and a round trip, or this long with no link at all.
 const DATAGRAM_WAIT: f64 = 0.06;
 const DATAGRAM_WAIT_UNLINKED: f64 = 3.0;
@@ -18,9 +25,13 @@ const KEPT_DATAGRAMS: usize = 3;
 #[derive(Default)]
 pub(super) struct Memory {
     pub usage: Usage,
+    /// The same for each device.
+    accounts: Vec<Usage>,
     pub pool: Pool,
     /// When the budget last held a stream back.
     pub limited_at: Option<Time>,
+    /// Stalled streams are not looked for before this.
+    pub next_search: Time,
     pub dropped_datagrams: u64,
 }
 
@@ -29,31 +40,64 @@ pub(super) fn datagram_budget(limits: &Limits) -> u64 {
     (limits.memory / 4).max(1 << 18)
 }
 
+fn account_of(flow: &Flow) -> usize {
+    usize::from(flow.policy.device) % ACCOUNTS
+}
+
 impl Memory {
     /// Changes a flow, and counts what it then holds.
     pub fn track<R>(&mut self, flow: &mut Flow, change: impl FnOnce(&mut Flow, &mut Pool) -> R) -> R {
-        self.usage -= flow.usage();
+        self.forget(flow);
         let result = change(flow, &mut self.pool);
-        self.usage += flow.usage();
+        let (usage, account) = (flow.usage(), account_of(flow));
+        if account >= self.accounts.len() {
+            self.accounts.resize(account + 1, Usage::default());
+        }
+        self.usage += usage;
+        self.accounts[account] += usage;
         result
     }
 
-    /// How much a stream may take now, and whether the budget is what limits it. `waiting` flows share the links.
-    pub fn room(&self, cx: &Context, flow: &Flow, waiting: usize) -> (usize, bool) {
+    pub fn forget(&mut self, flow: &Flow) {
+        let usage = flow.usage();
+        self.usage -= usage;
+        if let Some(account) = self.accounts.get_mut(account_of(flow)) {
+            *account -= usage;
+        }
+    }
+
+    /// What is left for a flow of one `part` of the memory, whose size is `budget`: by all other flows, and by its
+    /// device's other flows of the device's share. That share is three quarters of what the other devices leave.
+    fn left_for(&self, flow: &Flow, budget: u64, part: fn(&Usage) -> u64) -> (u64, u64) {
+        let (all, own) = (part(&self.usage), part(&flow.usage()));
+        let device = self.accounts.get(account_of(flow)).map_or(0, part);
+        (budget.saturating_sub(all - own), (budget.saturating_sub(all - device) / 4 * 3).saturating_sub(device - own))
+    }
+
+    /// What one `part` of a datagram flow may hold: half of what the others leave, within its device's share.
+    pub fn datagram_room(&self, limits: &Limits, flow: &Flow, part: fn(&Usage) -> u64) -> u64 {
+        let (free, of_device) = self.left_for(flow, datagram_budget(limits), part);
+        (free / 2).min(of_device)
+    }
+
+    /// How much a stream may take now, and whether the budget is what limits it.
+    pub fn room(&self, cx: &Context, flow: &Flow, queue: &SendQueue) -> (usize, bool) {
         let (Body::Stream(send, _), None, Handle::Held | Handle::Resetting) = (&flow.body, flow.reset, flow.handle)
         else {
             return (0, false);
         };
-        let (selection, sharers) = (&cx.selection, waiting.max(1) as f64);
+        let (selection, sharers) = (&cx.selection, queue.sharers(&flow.policy) as f64);
         let feed = ((selection.rate * FEED_SECONDS).clamp(FEED_BYTES.0, FEED_BYTES.1) / sharers).max(FLOW_FLOOR as f64);
         let ahead = feed + 1.25 * selection.head_start / sharers;
         let unsent_room = (ahead as u64).saturating_sub(send.fresh());
 
-        // A stream may hold twice what is free, so some is always left for the next one.
-        let held = send.outstanding().saturating_sub(FLOW_FLOOR);
-        let free = cx.limits.memory.saturating_sub(self.usage.sending);
-        let budget = FLOW_FLOOR + (free + held) / 3 * 2;
-        let window = (selection.window.max(MIN_WINDOW) + ahead) as u64;
+        // A stream alone may hold two thirds of the budget, and always leaves some for its device's next one.
+        let budget = FLOW_FLOOR + self.left_for(flow, cx.limits.memory, |usage| usage.sending).1 / 9 * 8;
+        let mut window = (selection.window.max(MIN_WINDOW) + ahead) as u64;
+        if self.usage.sending - flow.usage().sending > cx.limits.memory / PLENTY_PART {
+            let earned = CREDIT_GAIN * send.intake.recent(cx.now, selection.window_seconds);
+            window = window.min(FLOW_FLOOR + earned as u64);
+        }
         let credit = window.min(budget).saturating_sub(send.outstanding());
         if send.finished || (unsent_room as f64) < feed / 2.0 {
             (0, false)
@@ -71,11 +115,11 @@ impl Memory {
             DATAGRAM_WAIT + 2.0 * link.delay + if link.measured { 0.0 } else { 0.5 }
         });
         let stale = cx.now.minus_seconds(patience);
-        let free = datagram_budget(&cx.limits).saturating_sub(self.usage.outboxes - flow.usage().outboxes);
+        let most = self.datagram_room(&cx.limits, flow, |usage| usage.outboxes);
         self.dropped_datagrams += self.track(flow, |flow, pool| {
             let Body::Datagram(outbox, _) = &mut flow.body else { return 0 };
             let before = outbox.len();
-            while (outbox.held > free / 2
+            while (outbox.held > most
                 || outbox.len() > cx.selection.profile.queued_datagrams
                 || outbox.len() > KEPT_DATAGRAMS && outbox.oldest().is_some_and(|at| at < stale))
                 && outbox.drop_oldest(pool)
@@ -86,9 +130,9 @@ impl Memory {
 
     /// Stores a datagram from the peer, if the flow then holds no more than half of what the others leave.
     pub fn store_datagram(&mut self, cx: &Context, flow: &mut Flow, head: &DatagramHead, data: &[u8]) {
-        let free = datagram_budget(&cx.limits).saturating_sub(self.usage.inboxes - flow.usage().inboxes);
+        let room = self.datagram_room(&cx.limits, flow, |usage| usage.inboxes);
         self.dropped_datagrams += self.track(flow, |flow, pool| {
-            let most = (free / 2).checked_sub(SPARE_MESSAGE as u64);
+            let most = room.checked_sub(SPARE_MESSAGE as u64);
             let (Body::Datagram(_, inbox), Some(most)) = (&mut flow.body, most) else { return 1 };
             let fits = inbox.make_room(head, data.len(), most);
             if fits {

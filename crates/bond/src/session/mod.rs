@@ -16,6 +16,7 @@ mod packet;
 mod queue;
 mod receive;
 mod selection;
+mod sharing;
 mod transmit;
 
 use self::context::Context;

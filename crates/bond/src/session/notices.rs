@@ -5,6 +5,9 @@ use std::collections::VecDeque;
 use crate::link::Notice;
 use crate::{Limits, Time};
 
+/// A queue lags when it has held more than this many notices for this many seconds. A burst on a fast link does not.
+const LAGGING: (usize, f64) = (256, 0.25);
+
 #[derive(Default)]
 pub(super) struct Notices {
     queue: VecDeque<Notice>,
@@ -12,6 +15,8 @@ pub(super) struct Notices {
     urgent: bool,
     /// When the rest becomes so.
     pub due: Option<Time>,
+    /// Since when it is known to have been long.
+    long_since: Option<Time>,
 }
 
 impl Notices {
@@ -39,6 +44,16 @@ impl Notices {
         self.queue.len() > 4 * limits.flows as usize + 1024
     }
 
+    pub fn is_half_full(&self, limits: &Limits) -> bool {
+        self.queue.len() > 2 * limits.flows as usize + 512
+    }
+
+    /// Whether notices are made faster than the links take them.
+    pub fn lags(&mut self, now: Time) -> bool {
+        self.long_since = self.long_since.or((self.queue.len() > LAGGING.0).then_some(now));
+        self.long_since.is_some_and(|since| now.seconds_since(since) > LAGGING.1)
+    }
+
     pub fn front(&self) -> Option<Notice> {
         self.queue.front().copied()
     }
@@ -46,7 +61,7 @@ impl Notices {
     pub fn pop(&mut self) {
         self.queue.pop_front();
         if self.queue.is_empty() {
-            (self.urgent, self.due) = (false, None);
+            (self.urgent, self.due, self.long_since) = (false, None, None);
         }
     }
 }

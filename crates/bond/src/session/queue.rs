@@ -1,21 +1,32 @@
 //! The flows that have something to send, and the scheduler that orders them.
 
+use rustc_hash::FxHashMap;
+
 use super::context::Context;
 use crate::flow::FlowTable;
 use crate::profile::Profile;
 use crate::schedule::{self, FlowView, LinkView, Pick, Scheduler, SessionView};
-use crate::{FlowId, Options, Time};
+use crate::{FlowId, Options, Policy, Time};
 
 pub(super) struct SendQueue {
     pub scheduler: Box<dyn Scheduler>,
     /// How many flows are queued: in all, and of those that are kept to labelled links.
     pub waiting: usize,
     pub waiting_labelled: usize,
+    /// And of each device that has any.
+    waiting_by_device: FxHashMap<u16, usize>,
 }
 
 impl SendQueue {
     pub fn new(options: &Options) -> SendQueue {
-        SendQueue { scheduler: schedule::scheduler(options), waiting: 0, waiting_labelled: 0 }
+        let (scheduler, waiting_by_device) = (schedule::scheduler(options), FxHashMap::default());
+        SendQueue { scheduler, waiting: 0, waiting_labelled: 0, waiting_by_device }
+    }
+
+    /// A flow can expect one part in this many of the links: devices take turns, and then their flows.
+    pub fn sharers(&self, policy: &Policy) -> usize {
+        let devices = self.waiting_by_device.len();
+        self.waiting_by_device.get(&policy.device).map_or(devices + 1, |flows| devices * flows)
     }
 
     pub fn push(&mut self, cx: &Context, flows: &mut FlowTable, id: FlowId) {
@@ -51,6 +62,11 @@ impl SendQueue {
         flow.queued = queued;
         let step = if queued { 1 } else { -1 };
         self.waiting = self.waiting.saturating_add_signed(step);
+        let of_device = self.waiting_by_device.entry(flow.policy.device).or_default();
+        *of_device = of_device.saturating_add_signed(step);
+        if *of_device == 0 {
+            self.waiting_by_device.remove(&flow.policy.device);
+        }
         if flow.policy.links.is_some() {
             self.waiting_labelled = self.waiting_labelled.saturating_add_signed(step);
         }

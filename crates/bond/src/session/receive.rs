@@ -106,9 +106,7 @@ impl Session {
                 cx.events.extend(tell.then_some(Event::Confirmed(id)));
             }
             Control::Reset { flow, code, after } => flows.on_reset(cx, flow, code, after),
-            Control::Consumed { flow, offset } => {
-                flows.edit_sending(cx, flow, |send, pool| send.on_consumed(pool, offset));
-            }
+            Control::Consumed { flow, offset } => flows.on_consumed(cx, flow, offset),
             Control::Policy { flow, version, policy } if from_router => flows.on_policy(cx, flow, version, policy)?,
             Control::Link(update) if from_router => links.update(cx, flows, *update),
             Control::Options { version, options } if from_router && version > cx.options_version => {

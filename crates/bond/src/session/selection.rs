@@ -22,6 +22,8 @@ const DISTANT: f64 = 0.3;
 const JOINING_SECONDS: f64 = 2.0;
 /// A link slower than this share of the others is not worth buffering for.
 const NEGLIGIBLE: f64 = 0.002;
+/// Seconds. On the shortest paths, the time that the two ends take to be scheduled matters more than the round trip.
+const SHORTEST_WINDOW: f64 = 0.05;
 /// Control frames take any link that arrives within this many seconds of the best.
 const NEAR_BEST: f64 = 0.003;
 
@@ -79,6 +81,8 @@ pub(super) struct Selection {
     pub head_start: f64,
     /// What one stream needs outstanding to fill the links.
     pub window: f64,
+    /// How long the links take to carry that: a few of the longest round trip.
+    pub window_seconds: f64,
 }
 
 impl Selection {
@@ -140,6 +144,7 @@ impl Selection {
                 self.head_start = self.head_start.max(head_start);
             }
         }
+        self.window_seconds = (self.window / total_rate.max(1.0)).max(SHORTEST_WINDOW);
     }
 
     /// Calls in the next rank when those in use are full, and lets go of the last ones when they are not needed.

@@ -24,7 +24,7 @@ pub(super) fn start_router(
             let setup = engine_mptcp::engine::RouterSetup {
                 key: setup.key.0,
                 state_dir: state_dir.into(),
-                most_flows: setup.limits.flows as usize,
+                limits: setup.limits,
                 direct: config.mptcp_direct,
             };
             Ok(Box::new(engine_mptcp::engine::start_router(setup, settings, notify)?))

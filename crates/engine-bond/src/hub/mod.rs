@@ -10,9 +10,9 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bond::address::{Address, FEATURE_IPV6};
-use bond::{HubConfig, Path, Received, RouterId};
+use bond::{HubConfig, Path, Received, RouterId, Time};
 use model::engine::{HubSettings, HubSetup, Snapshot};
-use policy::admission::RouterShare;
+use policy::admission::{Holdings, RouterShare};
 use policy::guard::Guard;
 use proxy::outbound;
 use proxy::resolve::Resolver;
@@ -28,6 +28,8 @@ use crate::error::Error;
 const SURVEY: Duration = Duration::from_secs(30);
 /// Batches read from one socket in a turn, however many routers there are.
 const MOST_BATCHES: usize = 256;
+/// The least time between two sums of what the routers hold. Fewer sockets open in it than are kept in reserve.
+const BALANCE: Duration = Duration::from_millis(2);
 
 pub struct Hub {
     sessions: Sessions,
@@ -35,6 +37,8 @@ pub struct Hub {
     inbox: Inbox,
     burst: Box<[u8]>,
     descriptors: u64,
+    capacity: Holdings,
+    next_balance: Time,
     features: u32,
 }
 
@@ -49,8 +53,9 @@ impl Hub {
         let outside = Outside { guard, share, speedtest: None, resolver, lookups_started: 0 };
         let sessions = Sessions { bond: bond::Hub::new(config), peers: Vec::new(), touched: Vec::new(), outside };
         let carriers = Carriers::new(reactor, &[setup.listen])?;
+        let (inbox, burst, capacity) = (Inbox::new(), vec![0; BURST].into(), relay::hub_capacity(descriptors));
         let mut hub =
-            Self { sessions, carriers, inbox: Inbox::new(), burst: vec![0; BURST].into(), descriptors, features: 0 };
+            Self { sessions, carriers, inbox, burst, descriptors, capacity, next_balance: Time::ZERO, features: 0 };
         hub.survey(reactor);
         Ok(hub)
     }
@@ -88,6 +93,18 @@ impl Hub {
                     self.carriers.send(reactor, path, &packet[..length], length);
                 }
             }
+        }
+    }
+
+    /// While the routers together hold more of something than the hub has, the one with most gives way.
+    fn balance(&mut self, reactor: &mut Reactor) {
+        self.next_balance = reactor.now + BALANCE;
+        let mut has_freed = true;
+        while std::mem::take(&mut has_freed) {
+            let peers = self.sessions.peers.iter().zip(0..);
+            let held = peers.filter_map(|(peer, owner)| Some((owner, peer.as_ref()?.holdings())));
+            let Some((owner, excess)) = self.capacity.excess(held) else { return };
+            self.sessions.with(reactor, owner, |peer, context| has_freed = peer.give_way(context, None, excess));
         }
     }
 
@@ -189,6 +206,9 @@ impl Role for Hub {
     }
 
     fn flush(&mut self, reactor: &mut Reactor) {
+        if reactor.now >= self.next_balance {
+            self.balance(reactor);
+        }
         for index in 0..self.sessions.touched.len() {
             self.transmit(reactor, self.sessions.touched[index]);
         }

@@ -9,8 +9,9 @@ use bond::{Carrier, Event, FlowId, LinkState, LinkStats, Policy, ResetCode, Sess
 use model::engine::{LinkSnapshot, Notice, PROCESSOR_BOUND, RouterGrant, SessionSnapshot};
 use model::status::Code;
 use model::{Destination, Protocol};
-use policy::admission::RouterShare;
+use policy::admission::{Excess, Holdings, RouterShare};
 use policy::guard::Guard;
+use policy::memory::SOCKET_COST;
 use policy::nat::Purpose;
 use policy::rules::Facts;
 use policy::usage;
@@ -29,6 +30,9 @@ use crate::totals::Totals;
 const LOAD_NOTICE: Duration = Duration::from_secs(1);
 /// Turns between two such notices. An idle or a thrifty link stays far below it, and so pays for none.
 const HEAVY_USE: u32 = 20;
+
+/// The device that callers count as, until the router says whose they are. It is one that no router reaches.
+const CALLERS: u16 = u16::MAX;
 
 /// What all routers share for reaching the internet.
 pub struct Outside {
@@ -129,13 +133,16 @@ impl Peer {
                 self.connect_permitted(context, flow, &address, server)
             }
             (_, Some(Destination::Name(..))) => {
-                let added = self.lookups.add(flow, address);
+                if let Some(refused) = self.lookups.add(flow, context.session.device(flow), address) {
+                    self.settle(context, refused, Err(refusal::HUB_LIMIT));
+                }
                 self.start_lookups(context);
-                added.then_some(()).ok_or(refusal::HUB_LIMIT)
+                Ok(())
             }
             (&Address::Ping(ip), _) => self.connect(context, flow, &address, vec![SocketAddr::new(ip, 0)]),
             (&Address::Listen { protocol, port }, _) if is_granted(&self.grant, port) => {
-                context.outside.share.admit(self.sockets())?;
+                self.admit(context, None)?;
+                context.session.pin(flow);
                 self.forwards.open(context.reactor, &mut self.ports, self.owner, flow, (protocol, port))?;
                 context.session.confirm(flow);
                 Ok(())
@@ -170,9 +177,15 @@ impl Peer {
             context.session.reset(flow, ResetCode::RESET);
             return Ok(());
         }
-        context.outside.share.admit(self.sockets())?;
+        let device = context.session.device(flow);
+        let has_port = |association| self.ports.mappings.find(Purpose::Udp(association)).is_some();
+        if !matches!(*address, Address::Udp { association, .. } if has_port(association)) {
+            self.admit(context, Some(device))?;
+        }
         let mut add_flow = |purpose| {
-            self.ports.add_flow(context.reactor, flow, purpose, first).map(|()| self.send_datagrams(context, flow))
+            self.ports
+                .add_flow(context.reactor, flow, device, purpose, first)
+                .map(|()| self.send_datagrams(context, flow))
         };
         let connected = match *address {
             Address::Udp { association, .. } => add_flow(Purpose::Udp(association)),
@@ -198,23 +211,56 @@ impl Peer {
         self.streams.sockets() + self.ports.mappings.ports() + self.forwards.listeners.len()
     }
 
+    /// Finds room for a socket of `device`, or of the whole site.
+    fn admit(&mut self, context: &mut Context<'_>, device: Option<u16>) -> Result<(), ResetCode> {
+        let admitted = context.outside.share.admit(self.sockets());
+        admitted.or_else(|code| if self.give_way(context, device, Excess::Socket) { Ok(()) } else { Err(code) })
+    }
+
+    pub fn holdings(&self) -> Holdings {
+        let udp_ports = self.ports.mappings.ports() as u64;
+        let memory = self.streams.footprint() + udp_ports * SOCKET_COST;
+        Holdings { descriptors: self.sockets() as u64, udp_ports, memory }
+    }
+
+    /// Ends flows of the device that holds most, unless that is `newcomer`. Returns whether any has ended.
+    pub fn give_way(&mut self, context: &mut Context<'_>, newcomer: Option<u16>, excess: Excess) -> bool {
+        let (now, before) = (context.reactor.now, self.sockets());
+        if excess == Excess::UdpPort || self.ports.mappings.shares.most() > self.streams.most_of_a_device() {
+            let ended = self.ports.mappings.give_way(now, newcomer);
+            ended.into_iter().flatten().for_each(|flow| context.session.abort(flow, ResetCode::RESET));
+        } else if let Excess::Memory(bytes) = excess {
+            self.streams.shed(context.reactor, context.session, bytes);
+            return self.sockets() < before;
+        } else {
+            self.streams.give_way(now, context.session, newcomer);
+        }
+        if self.sockets() < before {
+            self.note_limit(context);
+        }
+        self.sockets() < before
+    }
+
     /// Tells the router, and the operator, of a flow that could not be opened.
     fn settle(&self, context: &mut Context<'_>, flow: FlowId, opened: Result<(), ResetCode>) {
         let Err(code) = opened else { return };
         context.session.reset(flow, code);
-        let journal = &mut context.reactor.journal;
         if code == refusal::NOT_ALLOWED {
-            journal.counters.flows_refused_by_guard += 1;
+            context.reactor.journal.counters.flows_refused_by_guard += 1;
         } else if code == refusal::HUB_LIMIT {
-            journal.counters.flows_refused_by_limit += 1;
-            journal.note(context.reactor.now, Code::HubLimit, || {
-                format!(
-                    "router {} is refused new flows: it may have {} sockets, and a thousand names waiting to be \
-                     resolved; raise `flows` under [limits], or the limit on open files",
-                    self.grant.name, context.outside.share.sockets
-                )
-            });
+            self.note_limit(context);
         }
+    }
+
+    fn note_limit(&self, context: &mut Context<'_>) {
+        context.reactor.journal.counters.flows_refused_by_limit += 1;
+        context.reactor.journal.note(context.reactor.now, Code::HubLimit, || {
+            format!(
+                "router {} loses flows: it may have {} sockets while the hub has any left, and a thousand names waiting \
+                 to be resolved; raise `flows` under [limits], or the limit on open files",
+                self.grant.name, context.outside.share.sockets
+            )
+        });
     }
 
     fn start_lookups(&mut self, context: &mut Context<'_>) {
@@ -249,8 +295,7 @@ impl Peer {
     }
 
     fn room_for_callers(&self, context: &Context<'_>) -> usize {
-        let in_use = self.streams.sockets() + self.ports.mappings.contacts.len();
-        if self.connected { context.outside.share.room_for_callers(in_use) } else { 0 }
+        if self.connected { context.outside.share.room_for_callers(context.session.flows_opened_here()) } else { 0 }
     }
 
     pub fn serve_port(&mut self, context: &mut Context<'_>, slot: usize, ready: Ready) {
@@ -340,7 +385,8 @@ fn call(
     caller: SocketAddr,
 ) -> Option<FlowId> {
     *room = room.checked_sub(1)?;
-    session.open(now, Address::Call { protocol, port, caller }.opening(Policy::default(), false)).ok()
+    let policy = Policy { device: CALLERS, ..Policy::default() };
+    session.open(now, Address::Call { protocol, port, caller }.opening(policy, false)).ok()
 }
 
 /// Sends the router a datagram, or the reason why one of its own was not delivered.

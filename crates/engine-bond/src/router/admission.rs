@@ -65,7 +65,11 @@ impl Admission {
         if is_sought && self.inner.rules.match_macs() && matches!(address, Address::Udp { .. } | Address::Ping(_)) {
             return Err(ResetCode::RESET);
         }
+        let displaced = session.displaced_flows();
         let opened = self.inner.open(reactor.now, session, &facts, address, confirm);
+        if session.displaced_flows() > displaced {
+            reactor.journal.note_flow_limit(reactor.now, session.limits().flows as usize);
+        }
         match opened {
             Ok(_) => reactor.journal.counters.flows_opened += 1,
             Err(Refusal::Blocked) => reactor.journal.counters.flows_blocked_by_rule += 1,

@@ -7,6 +7,8 @@ use bond::address::Address;
 use bond::{Event, FlowId, Policy, ResetCode, Session, refusal};
 use model::Protocol;
 use model::status::Code;
+use policy::admission::RouterShare;
+use policy::memory::SOCKET_COST;
 use policy::nat::Numbering;
 use policy::rules::{Facts, Rules};
 use proxy::outbound;
@@ -24,17 +26,37 @@ pub struct Flows {
     /// Some rule has a `destination`, so a name's addresses must be known before its flow opens.
     resolves_names: bool,
     names: Names,
+    /// The most sockets and bytes that all flows may take.
+    most_sockets: usize,
+    memory_ceiling: u64,
 }
 
 impl Flows {
-    /// `mark` is for the sockets that answer intercepted datagrams.
-    pub fn new(mark: Option<u32>) -> Self {
+    /// `mark` is for the sockets that answer intercepted datagrams. `descriptors` is the limit on open files.
+    pub fn new(mark: Option<u32>, descriptors: u64) -> Self {
         Self {
             admission: Admission::default(),
             streams: Streams::new(0),
             datagrams: Datagrams::new(Numbering::Compact, mark),
             resolves_names: false,
             names: Names::default(),
+            most_sockets: RouterShare::new(usize::MAX, descriptors, 1).sockets,
+            memory_ceiling: relay::memory_ceiling(),
+        }
+    }
+
+    /// Resets connections if the flows have outgrown the machine. The session bounds only the flows that are open, and
+    /// only their data beyond a floor for each.
+    pub fn keep_within_machine(&mut self, reactor: &mut Reactor, session: &mut Session) {
+        let datagram_flows = self.datagrams.table.open_flows();
+        while self.streams.sockets() + datagram_flows > self.most_sockets
+            && self.streams.give_way(reactor.now, session, None)
+        {
+            reactor.journal.note_flow_limit(reactor.now, self.most_sockets);
+        }
+        let footprint = self.streams.footprint() + datagram_flows as u64 * SOCKET_COST;
+        if footprint > self.memory_ceiling {
+            self.streams.shed(reactor, session, footprint - self.memory_ceiling);
         }
     }
 

@@ -69,6 +69,7 @@ impl Forwards {
             if request.retry_at <= reactor.now {
                 let address = Address::Listen { protocol: request.forward.protocol, port: request.forward.hub_port };
                 request.flow = session.open(reactor.now, address.opening(Policy::default(), true)).ok();
+                request.flow.inspect(|&flow| session.pin(flow));
                 request.retry_at = reactor.now + request.retry_after;
             }
             if request.flow.is_none() {

@@ -56,7 +56,7 @@ pub struct Router {
 
 impl Router {
     pub fn new(reactor: &mut Reactor, setup: RouterSetup) -> Result<Self, Error> {
-        proxy::socket::raise_descriptor_limit()?;
+        let descriptors = proxy::socket::raise_descriptor_limit()?;
         let intercept = setup.intercept.as_ref();
         let listen = |intercept: &Intercept| {
             let failed = Error::listen("intercepted traffic", (Ipv4Addr::LOCALHOST, intercept.port).into());
@@ -77,7 +77,7 @@ impl Router {
             earlier_handshakes: 0,
             earlier_dropped: bond::DropCounters::default(),
             links: Links::new(),
-            flows: Flows::new(intercept.map(|intercept| intercept.mark)),
+            flows: Flows::new(intercept.map(|intercept| intercept.mark), descriptors),
             forwards: Forwards::new(intercept.map(|intercept| intercept.forward_mark)),
             interception,
             proxy_port: ProxyPort::default(),
@@ -234,6 +234,7 @@ impl Role for Router {
             self.bond.handle_timeout(reactor.now);
         }
         self.serve_events(reactor);
+        self.flows.keep_within_machine(reactor, self.bond.session());
         let has_more = self.links.transmit(reactor, &mut self.bond);
         self.totals.read_if_due(reactor.now, self.bond.session(), &mut reactor.journal);
         if self.serve_events(reactor) || has_more {

@@ -1,11 +1,11 @@
 //! The SOCKS5 and HTTP proxy port, for a router without root.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::rc::Rc;
 use std::time::Duration;
 
-use bond::{Session, Time};
+use bond::{Session, Shares, Standing, Time};
 use model::Protocol;
 use policy::rules::Facts;
 use proxy::negotiate::{self, Negotiation, Step};
@@ -26,11 +26,13 @@ pub struct ProxyPort {
     /// With the address that was asked for, whose port may be 0.
     listener: Option<(SocketAddr, TcpListener)>,
     clients: Slab<Client>,
+    shares: Shares<usize, IpAddr>,
 }
 
 struct Client {
     socket: TcpStream,
     address: SocketAddr,
+    accepted: Time,
     state: State,
 }
 
@@ -71,11 +73,19 @@ impl ProxyPort {
     pub fn accept(&mut self, reactor: &mut Reactor) {
         let Some((_, listener)) = &self.listener else { return };
         for (socket, address) in reactor.accept(listener, Key::ProxyListener) {
+            if self.clients.len() >= MAX_CLIENTS
+                && let Some(slot) =
+                    self.shares.victim(reactor.now, Some(address.ip()), |slot| self.clients[slot].standing())
+            {
+                self.shares.remove(slot);
+                self.clients.remove(slot);
+            }
             let key = Key::ProxyClient(self.clients.vacant_key());
             if self.clients.len() < MAX_CLIENTS && reactor.watch(&socket, key).is_ok() {
                 let deadline = reactor.now + NEGOTIATION_TIME;
                 let state = State::Negotiating { negotiation: Negotiation::default(), deadline };
-                self.clients.insert(Client { socket, address, state });
+                let slot = self.clients.insert(Client { socket, address, accepted: reactor.now, state });
+                self.shares.insert(slot, address.ip());
                 reactor.wake_around(key, deadline);
             }
         }
@@ -88,6 +98,9 @@ impl ProxyPort {
             State::Negotiating { .. } => client.negotiate(reactor, key),
             State::Associated(relay) => client.relay(reactor, session, flows, relay, key).map(|()| Step::Wait),
         };
+        if !matches!(outcome, Ok(Step::Wait)) {
+            self.shares.remove(slot);
+        }
         match outcome {
             Ok(Step::Wait) => {}
             Ok(Step::Connect { destination, first_bytes, dialect, exchange }) => {
@@ -107,6 +120,10 @@ impl ProxyPort {
 }
 
 impl Client {
+    fn standing(&self) -> Standing {
+        Standing { answered: matches!(self.state, State::Associated(_)), used: self.accepted }
+    }
+
     /// Reads once. Anything but `Wait` ends this client's stay here.
     fn negotiate(&mut self, reactor: &mut Reactor, key: Key) -> io::Result<Step> {
         let State::Negotiating { negotiation, deadline } = &mut self.state else { return Ok(Step::Wait) };

@@ -47,10 +47,14 @@ pub(super) enum Outbound {
 pub(super) struct Connection {
     pub leg: Leg,
     pub peer: Peer,
+    /// A hub is not told, and takes all of a router's connections for one device's.
+    pub device: u16,
     pub inbound: Inbound,
     pub outbound: Outbound,
     /// The relay's other connection has failed, so what arrives is thrown away.
     pub discards: bool,
+    /// The most that is read or written at once just now.
+    chunk: usize,
     decoder: Decoder,
     /// The greeting so far, and then data that the relay has not taken.
     unread: Vec<u8>,
@@ -65,7 +69,20 @@ impl Connection {
     pub fn new(leg: Leg, peer: Peer) -> Self {
         let inbound = if peer == Peer::Server { Inbound::Open } else { Inbound::Greeting };
         let (discards, decoder, unread, unsent, written, linger) = Default::default();
-        Self { leg, peer, inbound, outbound: Outbound::Open, discards, decoder, unread, unsent, written, linger }
+        Self {
+            leg,
+            peer,
+            device: 0,
+            inbound,
+            outbound: Outbound::Open,
+            discards,
+            chunk: CHUNK,
+            decoder,
+            unread,
+            unsent,
+            written,
+            linger,
+        }
     }
 
     /// Returns the peer's greeting, once.
@@ -95,7 +112,7 @@ impl Connection {
             Inbound::Greeting | Inbound::Cut => return Peek::Blocked,
             _ if !self.unread.is_empty() => {
                 let taken = take(&[IoSlice::new(&self.unread)]);
-                self.unread = self.unread.split_off(taken);
+                self.unread = self.unread[taken..].to_vec();
                 return Peek::Data(taken);
             }
             Inbound::Ending | Inbound::Ended => {
@@ -104,7 +121,7 @@ impl Connection {
             }
             Inbound::Open => {}
         }
-        let (length, ended) = match (self.leg.read(&mut scratch[..CHUNK]), self.peer) {
+        let (length, ended) = match (self.leg.read(&mut scratch[..self.chunk]), self.peer) {
             (Input::Blocked, _) => return Peek::Blocked,
             (Input::Data(bytes), Peer::Server) => (bytes, false),
             (Input::Data(bytes), _) => (self.decoder.strip(&mut scratch[..bytes]), self.decoder.ended),
@@ -122,8 +139,19 @@ impl Connection {
         Peek::Data(taken)
     }
 
+    /// The bytes that it holds outside the kernel.
+    pub fn buffered(&self) -> usize {
+        self.unread.capacity() + self.unsent.capacity()
+    }
+
+    /// Keeps each of its buffers, in the kernel and here, within about `limit`. Returns what the kernel's hold.
+    pub fn limit_buffers(&mut self, limit: u64) -> u64 {
+        self.chunk = (limit / 4).min(CHUNK as u64) as usize;
+        self.leg.limit_buffers(limit)
+    }
+
     pub fn room(&self) -> usize {
-        if self.unsent.is_empty() && !self.leg.has_failed() { CHUNK } else { 0 }
+        if self.unsent.is_empty() && !self.leg.has_failed() { self.chunk } else { 0 }
     }
 
     /// Sends data that there is [`Connection::room`] for.
@@ -144,7 +172,7 @@ impl Connection {
     /// Sends `bytes` as they are, after those that wait.
     pub fn send(&mut self, bytes: &[u8]) {
         self.unsent.extend(bytes);
-        self.unsent = self.unsent.split_off(self.leg.write_until_full(&self.unsent));
+        self.unsent = self.unsent[self.leg.write_until_full(&self.unsent)..].to_vec();
         if self.unsent.is_empty() && self.outbound == Outbound::Finished && self.peer == Peer::Server {
             // Repeating it does no harm, and a failure shows in reading.
             let _ = self.leg.stream.shutdown(Shutdown::Write);

@@ -3,16 +3,16 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use model::Tier;
 use model::engine::WanLink;
+use model::{Limits, Tier};
 
 use crate::wireguard::Key;
 
 pub struct RouterSetup {
     pub key: Key,
     pub state_dir: PathBuf,
-    /// The most TCP connections, and separately the most UDP and ping flows.
-    pub most_flows: usize,
+    /// Its `flows` holds for TCP connections, and separately for UDP and ping flows.
+    pub limits: Limits,
     /// Reach IPv4 servers that speak MPTCP themselves without the hub.
     pub direct: bool,
 }

@@ -22,17 +22,22 @@ pub(super) fn mptcp_socket(like: SocketAddr) -> io::Result<Socket> {
     Ok(socket)
 }
 
+/// What an MPTCP connection takes with empty buffers: a socket of its own, and typically two subflows.
+pub(super) const CONNECTION_COST: u64 = 3 * policy::memory::SOCKET_COST;
+
 /// Each connection has a `T` beside it, for what its end wants to remember.
 pub(super) struct Connections<T> {
     owner: Owner,
     pub table: Slab<(Connection, T)>,
     /// Those whose state the relay's calls have changed.
     changed: Vec<usize>,
+    /// `memory` under `[limits]`.
+    pub memory: u64,
 }
 
 impl<T> Connections<T> {
-    pub fn new(owner: Owner) -> Self {
-        Self { owner, table: Slab::new(), changed: Vec::new() }
+    pub fn new(owner: Owner, memory: u64) -> Self {
+        Self { owner, table: Slab::new(), changed: Vec::new(), memory }
     }
 
     pub fn add(&mut self, reactor: &mut Reactor, leg: Leg, peer: Peer, first: &[u8], note: T) -> io::Result<FlowId> {
@@ -124,6 +129,26 @@ impl<T> Transport for Connections<T> {
 
     fn reset(&mut self, flow: FlowId, _: ResetCode) {
         self.edit(flow, |connection| connection.outbound = Outbound::Reset);
+    }
+
+    fn abort(&mut self, flow: FlowId) {
+        self.edit(flow, |connection| {
+            (connection.outbound, connection.leg.failure) = (Outbound::Reset, Some(ErrorKind::ConnectionAborted));
+        });
+    }
+
+    fn device(&self, flow: FlowId) -> u16 {
+        self.table.get(flow.0 as usize).map_or(0, |(connection, _)| connection.device)
+    }
+
+    /// The kernel holds this engine's data in both directions, so it gets the memory of both.
+    fn socket_budget(&self) -> u64 {
+        2 * self.memory
+    }
+
+    fn limit_buffers(&mut self, flow: FlowId, limit: u64) -> (u64, u64) {
+        let Some((connection, _)) = self.table.get_mut(flow.0 as usize) else { return (0, 0) };
+        (connection.limit_buffers(limit), connection.buffered() as u64)
     }
 
     fn is_reset_by_peer(&self, flow: FlowId) -> bool {

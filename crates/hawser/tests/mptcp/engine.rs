@@ -159,7 +159,7 @@ fn settings_that_the_engine_cannot_honour_are_refused_by_name() {
         (&invitation, format!("{link}\nprofile = \"iridium\""), "`profile` in [[link]]"),
         (&invitation, "[proxy]\nlisten = \"127.0.0.1:1080\"".into(), "`listen` in [proxy]"),
         (&invitation, "[[forward]]\nport = 80\nto = \"192.168.1.2:80\"".into(), "in [[forward]]"),
-        (&hub, "[limits]\nmemory = \"1 GB\"".into(), "`memory` in [limits]"),
+        (&hub, "[system]\ncore = 1".into(), "`core` in [system]"),
     ];
     for (base, extra, name) in cases {
         std::fs::write(dir.path().join("case.toml"), format!("{base}\n{extra}\n")).unwrap();

@@ -111,7 +111,12 @@ fn a_link_settles_on_the_address_at_which_the_hub_answers() {
         let hub = HubTarget { key: hub_key.public(), gate: hub_key.gate(), addresses };
         RouterSettings { links: vec![WanLink::unbound(LinkSettings::new("wan0"))], ..RouterSettings::new(hub) }
     };
-    let setup = RouterSetup { key: key.0, state_dir: site.dir.path().join("router"), most_flows: 1, direct: false };
+    let setup = RouterSetup {
+        key: key.0,
+        state_dir: site.dir.path().join("router"),
+        limits: Default::default(),
+        direct: false,
+    };
     let router =
         site.router.run(|| start_router(setup, settings(vec![wrong, right]), Box::new(drop))).unwrap().unwrap();
     let report = || router.snapshot(0).unwrap().sessions.remove(0).links.remove(0);

@@ -5,6 +5,7 @@ mod engine_faults;
 mod engine_links;
 mod engine_repairs;
 mod engine_resets;
+mod engine_shares;
 mod openvpn;
 mod probe;
 mod setup;

@@ -8,6 +8,7 @@ mod processor;
 mod proxy_port;
 mod resets;
 mod rules;
+mod shares;
 mod streams;
 mod totals;
 

@@ -64,6 +64,7 @@ codes! {
     PingDenied = "ping-denied", "Set the sysctl net.ipv4.ping_group_range to include the hub's group.";
     ForwardRefused = "forward-refused", "Grant the port under the hub's [[router]], and see that it is free there.";
     HubLimit = "hub-limit", "Raise the limit under the hub's [limits].";
+    MemoryFull = "memory-full", "Find the device that holds so many connections, or add memory.";
     RouterLimit = "router-limit", "Raise the limit under [limits].";
     TooManyLinks = "too-many-links", "Narrow the patterns under [[link]].";
     HubIncompatible = "hub-incompatible", "Upgrade whichever of router and hub is older.";

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use bond::{FlowId, ResetCode};
+use bond::{FlowId, ResetCode, Shares, Standing};
 use model::{Destination, Protocol, Time};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -95,6 +95,8 @@ pub struct FlowTable<T> {
     /// Each association's number, and how many flows it has.
     associations: HashMap<Source, (u32, usize)>,
     inside_by_number: FxHashMap<u32, SocketAddr>,
+    /// Each slot's device, for a caller that has no session to share out its flows.
+    pub shares: Shares<usize>,
     numbering: Numbering,
     freed_numbers: Vec<u32>,
     next_number: u32,
@@ -108,6 +110,7 @@ impl<T> FlowTable<T> {
             by_id: FxHashMap::default(),
             associations: HashMap::new(),
             inside_by_number: FxHashMap::default(),
+            shares: Shares::default(),
             numbering,
             freed_numbers: Vec::new(),
             next_number: 0,
@@ -188,8 +191,15 @@ impl<T> FlowTable<T> {
         true
     }
 
+    /// The flow to remove so that `device` can have another, unless it has its share already.
+    pub fn victim(&mut self, now: Time, device: u16) -> Option<usize> {
+        let standing = |flow: &Flow<T>| Standing { answered: flow.usage.received > 0, used: flow.used };
+        self.shares.victim(now, Some(device), |slot| standing(&self.flows[slot]))
+    }
+
     pub fn remove(&mut self, slot: usize) -> Option<Flow<T>> {
         let flow = self.flows.try_remove(slot)?;
+        self.shares.remove(slot);
         if let Ok(id) = flow.id {
             self.by_id.remove(&id);
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use bond::FlowId;
+use bond::{FlowId, Shares, Standing};
 use model::{Protocol, Time};
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -26,6 +26,7 @@ pub enum Purpose {
 struct Mapping<T> {
     purpose: Purpose,
     attached: T,
+    standing: Standing,
     /// There are several flows to one place when names share an address, or a flow's end has yet to be heard of.
     flows: HashMap<SocketAddr, Vec<FlowId>>,
 }
@@ -46,11 +47,14 @@ pub struct Mappings<T> {
     mappings: Slab<Mapping<T>>,
     by_purpose: HashMap<Purpose, usize>,
     pub contacts: FxHashMap<FlowId, Contact>,
+    /// The device of each mapping that is not forwarded.
+    pub shares: Shares<usize>,
 }
 
 impl<T> Default for Mappings<T> {
     fn default() -> Self {
-        Self { mappings: Slab::new(), by_purpose: HashMap::new(), contacts: FxHashMap::default() }
+        let (by_purpose, contacts, shares) = Default::default();
+        Self { mappings: Slab::new(), by_purpose, contacts, shares }
     }
 }
 
@@ -80,7 +84,8 @@ impl<T> Mappings<T> {
             return Ok(slot);
         }
         let attached = open(self.mappings.vacant_key())?;
-        let slot = self.mappings.insert(Mapping { purpose, attached, flows: HashMap::new() });
+        let slot =
+            self.mappings.insert(Mapping { purpose, attached, standing: Standing::default(), flows: HashMap::new() });
         self.by_purpose.insert(purpose, slot);
         Ok(slot)
     }
@@ -89,8 +94,23 @@ impl<T> Mappings<T> {
         let Some(mapping) = self.mappings.get_mut(slot) else { return };
         let protocol = if matches!(mapping.purpose, Purpose::Ping(_)) { Protocol::Icmp } else { Protocol::Udp };
         let usage = Usage::new(now, Facts::new(protocol, None, remote.into()));
+        mapping.standing.used = now;
         mapping.flows.entry(remote).or_default().push(id);
         self.contacts.insert(id, Contact { slot, remote, local, used: now, usage });
+    }
+
+    /// A datagram has passed through a mapping: an answer, if it came from outside.
+    pub fn handle_datagram(&mut self, now: Time, slot: usize, is_answer: bool) {
+        if let Some(Mapping { standing, .. }) = self.mappings.get_mut(slot) {
+            *standing = Standing { answered: standing.answered || is_answer, used: now };
+        }
+    }
+
+    /// Removes a mapping so that `newcomer` can have a socket, unless that device has its share already. Returns the
+    /// flows that end with it.
+    pub fn give_way(&mut self, now: Time, newcomer: Option<u16>) -> Option<Vec<FlowId>> {
+        let slot = self.shares.victim(now, newcomer, |slot| self.mappings[slot].standing)?;
+        Some(self.remove(slot))
     }
 
     /// The filter: which flow a datagram from `remote` to a mapping belongs to, if any. The newest wins.
@@ -139,6 +159,7 @@ impl<T> Mappings<T> {
     pub fn remove(&mut self, slot: usize) -> Vec<FlowId> {
         let Some(mapping) = self.mappings.try_remove(slot) else { return Vec::new() };
         self.by_purpose.remove(&mapping.purpose);
+        self.shares.remove(slot);
         mapping.flows.into_values().flatten().filter(|id| self.contacts.remove(id).is_some()).collect()
     }
 }

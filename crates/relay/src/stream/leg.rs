@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 
+use proxy::buffers::Buffers;
 use proxy::socket::{reset_on_close, unless_blocked};
 use socket2::SockRef;
 
@@ -13,6 +14,7 @@ pub struct Leg {
     /// The first error. The kernel reports it once, and afterwards reads as if the peer had closed.
     pub failure: Option<ErrorKind>,
     closes_cleanly: bool,
+    buffers: Buffers,
 }
 
 pub enum Input {
@@ -29,7 +31,12 @@ impl Leg {
         let stream = stream.into();
         // Also if this process is killed.
         reset_on_close(&stream, true);
-        Self { stream, failure: None, closes_cleanly: false }
+        Self { stream, failure: None, closes_cleanly: false, buffers: Buffers::default() }
+    }
+
+    /// Keeps each of the kernel's buffers within about `limit`, and returns the bytes that they hold.
+    pub fn limit_buffers(&mut self, limit: u64) -> u64 {
+        self.buffers.limit(&self.stream, limit)
     }
 
     pub fn close_cleanly(&mut self) {

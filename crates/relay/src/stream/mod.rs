@@ -7,12 +7,12 @@
 mod leg;
 mod linger;
 mod relay;
+mod sharing;
 mod transport;
 
-use std::collections::HashMap;
-
-use bond::{Event, FlowId, ResetCode};
+use bond::{Event, FlowId, ResetCode, Shares};
 use model::Time;
+use policy::memory::SocketMemory;
 use policy::rules::Facts;
 use policy::usage::Usage;
 use rustc_hash::FxHashMap;
@@ -35,13 +35,20 @@ pub struct Streams {
     relays: Slab<Relay>,
     /// Those that are not lingering.
     by_flow: FxHashMap<FlowId, usize>,
+    /// The devices of all relays, and of those that linger.
+    shares: Shares<usize>,
+    lingering: Shares<usize>,
+    memory: SocketMemory,
+    /// The sum of the relays' charges.
+    charged: u64,
     /// When a session was last lost with data unread.
     rescued_at: Option<Time>,
 }
 
 impl Streams {
     pub fn new(owner: Owner) -> Self {
-        Self { owner, relays: Slab::new(), by_flow: FxHashMap::default(), rescued_at: None }
+        let (relays, by_flow, shares, lingering, memory) = Default::default();
+        Self { owner, relays, by_flow, shares, lingering, memory, charged: 0, rescued_at: None }
     }
 
     pub fn sockets(&self) -> usize {
@@ -60,10 +67,14 @@ impl Streams {
         if let Err(error) = reactor.watch_stream(&leg.stream, Key::Stream(self.owner, self.relays.vacant_key())) {
             return transport.reset(flow, refusal::code_for(&error));
         }
-        let slot = self.relays.insert(Relay::new(flow, leg, start, Usage::new(reactor.now, facts)));
+        let (now, device) = (reactor.now, transport.device(flow));
+        let slot = self.relays.insert(Relay::new(now, flow, device, leg, start, Usage::new(now, facts)));
+        self.shares.insert(slot, device);
         self.by_flow.insert(flow, slot);
         // At once, so that a request that is already here leaves in the same packet as the opening.
         self.handle(reactor, transport, slot, Ready::default());
+        // Its first burst is counted without delay, since many may come together.
+        self.relays.get_mut(slot).into_iter().for_each(|relay| relay.charge.next_review = now);
     }
 
     /// Returns whether the event was for one of these streams.
@@ -90,6 +101,11 @@ impl Streams {
 
     /// Serves [`Key::Stream`].
     pub fn handle(&mut self, reactor: &mut Reactor, transport: &mut impl Transport, slot: usize, ready: Ready) {
+        self.relay(reactor, transport, slot, ready);
+        self.review(reactor, transport, slot);
+    }
+
+    fn relay(&mut self, reactor: &mut Reactor, transport: &mut impl Transport, slot: usize, ready: Ready) {
         let key = Key::Stream(self.owner, slot);
         let Some(relay) = self.relays.get_mut(slot) else { return };
         for (half, is_ready) in [(&mut relay.reading, ready.readable), (&mut relay.writing, ready.writable)] {
@@ -100,7 +116,7 @@ impl Streams {
         let outcome = match relay.phase {
             Phase::Lingering => {
                 if relay.has_lingered(reactor, key) {
-                    self.relays.remove(slot);
+                    self.remove(slot);
                 }
                 return;
             }
@@ -127,7 +143,7 @@ impl Streams {
                 // The kernel can be left to finish what it has sent, but not to wait for a slow reader.
                 if !proxy::socket::has_unsent(&relay.leg.stream) {
                     self.by_flow.remove(&relay.flow);
-                    self.relays.remove(slot);
+                    self.remove(slot);
                     return;
                 }
             }
@@ -154,24 +170,15 @@ impl Streams {
         self.by_flow.remove(&relay.flow);
         let never_opened = matches!(std::mem::replace(&mut relay.phase, Phase::Lingering), Phase::Connecting(_));
         if never_opened || relay.has_lingered(reactor, key) {
-            self.relays.remove(slot);
+            self.remove(slot);
             return;
         }
         // It now counts as writable only when nothing is left unsent, which is just before it can be closed.
         let _ = SockRef::from(&relay.leg.stream).set_tcp_notsent_lowat(1);
         let _ = reactor.watch_stream(&relay.leg.stream, key);
+        self.lingering.insert(slot, relay.device);
         if self.relays.len() - self.by_flow.len() > MAX_LINGERING {
-            self.drop_one_of_the_biggest_holder();
-        }
-    }
-
-    fn drop_one_of_the_biggest_holder(&mut self) {
-        let mut held = HashMap::new();
-        for (slot, relay) in self.relays.iter().filter(|(_, relay)| matches!(relay.phase, Phase::Lingering)) {
-            held.entry(relay.usage.facts.inside.map(|device| device.ip())).or_insert((0, slot)).0 += 1;
-        }
-        if let Some((_, slot)) = held.into_values().max() {
-            self.relays.remove(slot);
+            self.drop_a_lingering_one(reactor.now);
         }
     }
 
@@ -179,7 +186,10 @@ impl Streams {
     /// loss is dropped.
     fn rescue(&mut self, now: Time, flow: FlowId, bytes: &[u8]) {
         if self.rescued_at.replace(now) != Some(now) {
-            self.relays.retain(|_, relay| !matches!(relay.phase, Phase::Lingering) || relay.for_socket.is_empty());
+            let is_stale = |relay: &Relay| matches!(relay.phase, Phase::Lingering) && !relay.for_socket.is_empty();
+            for slot in Vec::from_iter(self.relays.iter().filter(|(_, relay)| is_stale(relay)).map(|(slot, _)| slot)) {
+                self.remove(slot);
+            }
         }
         let relay = self.by_flow.get(&flow).map(|&slot| &mut self.relays[slot]);
         if let Some(relay) = relay.filter(|relay| matches!(relay.phase, Phase::Open)) {
@@ -189,14 +199,13 @@ impl Streams {
 
     /// Resets, at both ends, each stream for which `keep` returns false.
     pub fn retain<T: Transport>(&mut self, transport: &mut T, mut keep: impl FnMut(&mut T, FlowId, &Facts) -> bool) {
-        self.by_flow.retain(|&flow, &mut slot| {
-            let kept = keep(transport, flow, &self.relays[slot].usage.facts);
-            if !kept {
+        for (flow, slot) in Vec::from_iter(self.by_flow.iter().map(|(&flow, &slot)| (flow, slot))) {
+            if !keep(transport, flow, &self.relays[slot].usage.facts) {
                 transport.reset(flow, ResetCode::RESET);
-                self.relays.remove(slot);
+                self.by_flow.remove(&flow);
+                self.remove(slot);
             }
-            kept
-        });
+        }
     }
 
     pub fn usages(&mut self) -> impl Iterator<Item = &mut Usage> {

@@ -4,7 +4,8 @@ use std::io::{self, ErrorKind, IoSlice, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::time::Duration;
 
-use bond::{FlowId, Peek, ResetCode};
+use bond::{FlowId, Peek, ResetCode, Standing};
+use model::Time;
 use policy::usage::Usage;
 use proxy::http::Exchange;
 use proxy::negotiate::Dialect;
@@ -55,8 +56,20 @@ pub(super) enum Half {
     Ended,
 }
 
+/// What one relay held when it was last looked at.
+#[derive(Default)]
+pub(super) struct Charge {
+    pub kernel: u64,
+    /// In the engine's buffers.
+    pub engine: u64,
+    pub next_review: Time,
+}
+
 pub(super) struct Relay {
     pub flow: FlowId,
+    pub device: u16,
+    pub standing: Standing,
+    pub charge: Charge,
     pub leg: Leg,
     pub phase: Phase,
     pub usage: Usage,
@@ -64,7 +77,7 @@ pub(super) struct Relay {
     pub writing: Half,
     /// Not yet written to the socket: an answer for a client of the proxy port, or what a lost session still held.
     pub for_socket: Vec<u8>,
-    /// From a client of the proxy port, and not yet written to the stream.
+    /// Read, and not yet written to the stream: as a rule, only what a client of the proxy port has sent.
     for_stream: Vec<u8>,
     /// Both directions of a plain HTTP request pass through this.
     exchange: Option<Box<Exchange>>,
@@ -92,7 +105,7 @@ pub fn connect_to_any(candidates: &mut Vec<SocketAddr>) -> io::Result<Leg> {
 }
 
 impl Relay {
-    pub fn new(flow: FlowId, leg: Leg, start: Start, usage: Usage) -> Self {
+    pub fn new(now: Time, flow: FlowId, device: u16, leg: Leg, start: Start, usage: Usage) -> Self {
         let (phase, for_stream, exchange) = match start {
             Start::Open => (Phase::Open, Vec::new(), None),
             Start::Connecting(others) => (Phase::Connecting(others), Vec::new(), None),
@@ -100,6 +113,9 @@ impl Relay {
         };
         Self {
             flow,
+            device,
+            standing: Standing { answered: false, used: now },
+            charge: Charge::default(),
             leg,
             phase,
             usage,
@@ -144,14 +160,18 @@ impl Relay {
         if !others.is_empty() {
             let _ = SockRef::from(&self.leg.stream).set_tcp_user_timeout(None);
         }
-        self.phase = Phase::Open;
+        (self.phase, self.standing.answered) = (Phase::Open, true);
         transport.confirm(self.flow, &self.leg.stream);
         self.pump(reactor, transport)
     }
 
     pub fn pump(&mut self, reactor: &mut Reactor, transport: &mut impl Transport) -> Outcome {
+        let before = self.usage.sent + self.usage.received;
         let more_out = matches!(self.phase, Phase::Open) && self.stream_to_socket(reactor, transport);
         let more_in = self.socket_to_stream(reactor, transport);
+        if self.usage.sent + self.usage.received > before {
+            self.standing = Standing { answered: self.standing.answered || self.usage.received > 0, used: reactor.now };
+        }
         match (self.reading, self.writing) {
             _ if self.malformed => Outcome::Failed(ResetCode::RESET),
             (Half::Ended, _) if self.leg.has_failed() => Outcome::Failed(ResetCode::RESET),
@@ -240,7 +260,11 @@ impl Relay {
                 Input::Data(bytes) => {
                     let data = &reactor.scratch[..bytes];
                     match &mut self.exchange {
-                        None => self.usage.sent += transport.write(reactor.now, self.flow, data) as u64,
+                        None => {
+                            let taken = transport.write(reactor.now, self.flow, data);
+                            self.usage.sent += taken as u64;
+                            self.for_stream.extend(&data[taken..]);
+                        }
                         Some(exchange) => self.malformed |= exchange.pass_request(data, &mut self.for_stream).is_err(),
                     }
                     moved += bytes;

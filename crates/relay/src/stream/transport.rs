@@ -21,7 +21,14 @@ pub trait Transport {
     fn confirm(&mut self, flow: FlowId, connection: &TcpStream);
     fn begin_reset(&mut self, flow: FlowId);
     fn reset(&mut self, flow: FlowId, code: ResetCode);
+    fn abort(&mut self, flow: FlowId);
     fn is_reset_by_peer(&self, flow: FlowId) -> bool;
+    fn device(&self, flow: FlowId) -> u16;
+    /// The bytes that the kernel's buffers may hold for all the streams.
+    fn socket_budget(&self) -> u64;
+    /// Keeps the buffers of a socket that is the stream's own within `limit`. Returns the bytes that the stream takes in
+    /// those, and otherwise.
+    fn limit_buffers(&mut self, flow: FlowId, limit: u64) -> (u64, u64);
 }
 
 impl Transport for Session {
@@ -63,5 +70,21 @@ impl Transport for Session {
 
     fn is_reset_by_peer(&self, flow: FlowId) -> bool {
         Session::is_reset_by_peer(self, flow)
+    }
+
+    fn abort(&mut self, flow: FlowId) {
+        Session::abort(self, flow, ResetCode::RESET);
+    }
+
+    fn device(&self, flow: FlowId) -> u16 {
+        Session::device(self, flow)
+    }
+
+    fn socket_budget(&self) -> u64 {
+        self.limits().memory
+    }
+
+    fn limit_buffers(&mut self, flow: FlowId, _: u64) -> (u64, u64) {
+        (0, self.footprint(flow))
     }
 }

@@ -40,6 +40,7 @@ impl Ports {
         &mut self,
         reactor: &mut Reactor,
         id: FlowId,
+        device: u16,
         purpose: Purpose,
         remote: SocketAddr,
     ) -> io::Result<()> {
@@ -47,6 +48,7 @@ impl Ports {
             Purpose::Ping(_) => outbound::ping_socket(remote.ip()),
             _ => outbound::udp_socket(),
         })?;
+        self.mappings.shares.insert(slot, device);
         self.mappings.add_flow(reactor.now, id, slot, remote, None);
         Ok(())
     }
@@ -82,6 +84,8 @@ impl Ports {
         send().or_else(|_| send())?;
         contact.usage.received += payload.len() as u64;
         contact.used = now;
+        let slot = contact.slot;
+        self.mappings.handle_datagram(now, slot, false);
         Ok(())
     }
 
@@ -133,7 +137,9 @@ impl Ports {
         };
         contact.usage.sent += payload.map_or(0, <[u8]>::len) as u64;
         contact.used = reactor.now;
-        Ok(Some(Reply { flow, remote: contact.remote, payload }))
+        let remote = contact.remote;
+        self.mappings.handle_datagram(reactor.now, slot, payload.is_ok());
+        Ok(Some(Reply { flow, remote, payload }))
     }
 
     pub fn usages(&mut self) -> impl Iterator<Item = &mut Usage> {

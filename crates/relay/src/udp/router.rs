@@ -22,6 +22,8 @@ use crate::refusal;
 
 /// How a flow's datagrams from the hub reach the LAN.
 pub enum ReturnPath {
+    /// Nothing has come yet. Most of a scanner's or a torrent client's flows stay so, and take no socket.
+    Undecided,
     /// A socket bound to the far address, shared by all flows to it.
     Socket(Rc<UdpSocket>),
     /// Packets built here and written to the TUN, as when a program on the router holds the far end's port.
@@ -86,7 +88,7 @@ impl Datagrams {
                         ReturnPath::Socks { relay: Rc::downgrade(relay), header: socks::datagram_header(&pair.outside) }
                     }
                     None if pair.protocol == Protocol::Icmp => ReturnPath::Ping { last_sequence: 0 },
-                    None => self.reply_socket(&pair.outside).map_or(ReturnPath::Packets, ReturnPath::Socket),
+                    None => ReturnPath::Undecided,
                 };
                 let slot = self.table.insert(reactor.now, id, pair.clone(), facts, path);
                 self.set_timer(reactor, slot);
@@ -130,16 +132,6 @@ impl Datagrams {
         }
     }
 
-    fn reply_socket(&mut self, remote: &Destination) -> Option<Rc<UdpSocket>> {
-        let &Destination::Address(remote) = remote else { return None };
-        if let Some(socket) = self.reply_sockets.get(&remote) {
-            return Some(Rc::clone(socket));
-        }
-        let socket = Rc::new(transparent::udp_from(remote, self.mark?).ok()?);
-        self.reply_sockets.insert(remote, Rc::clone(&socket));
-        Some(socket)
-    }
-
     /// Passes on a datagram from the hub, or its word that one was turned away. [`Datagrams::flush`] must follow before
     /// another flow's.
     pub fn deliver(&mut self, reactor: &mut Reactor, slot: usize, datagram: Result<&[u8], ResetCode>) {
@@ -148,6 +140,10 @@ impl Datagrams {
             Ok(payload) => payload,
             Err(code) => return report(&mut self.tun, flow, code),
         };
+        if let ReturnPath::Undecided = flow.attached {
+            let socket = reply_socket(&mut self.reply_sockets, self.mark, &flow.pair.outside);
+            flow.attached = socket.map_or(ReturnPath::Packets, ReturnPath::Socket);
+        }
         flow.handle_received(reactor.now, payload.len());
         // A caller at a forwarded port may come from any port, but is no name server that the LAN asked.
         if let Some(names) =
@@ -170,7 +166,9 @@ impl Datagrams {
             (ReturnPath::Ping { .. }, Destination::Address(remote)) => {
                 self.tun.write(packet::echo_reply(remote.ip(), inside.ip(), inside.port(), payload))
             }
-            (ReturnPath::Packets | ReturnPath::Ping { .. }, Destination::Name(..)) => false,
+            (ReturnPath::Packets | ReturnPath::Ping { .. }, Destination::Name(..)) | (ReturnPath::Undecided, _) => {
+                false
+            }
         };
         *dropped += u64::from(!sent);
     }
@@ -223,7 +221,7 @@ impl Datagrams {
         gone.into_iter().filter_map(|(_, id)| id.ok()).collect()
     }
 
-    fn remove(&mut self, slot: usize) {
+    pub fn remove(&mut self, slot: usize) {
         if let Some(Flow { attached: ReturnPath::Socket(socket), pair, .. }) = self.table.remove(slot)
             // The other holder is `reply_sockets`.
             && let (Destination::Address(remote), 2) = (pair.outside, Rc::strong_count(&socket))
@@ -235,6 +233,20 @@ impl Datagrams {
     pub fn usages(&mut self) -> impl Iterator<Item = &mut Usage> {
         self.table.iter_mut().filter(|(_, flow)| flow.id.is_ok()).map(|(_, flow)| &mut flow.usage)
     }
+}
+
+fn reply_socket(
+    sockets: &mut HashMap<SocketAddr, Rc<UdpSocket>>,
+    mark: Option<u32>,
+    remote: &Destination,
+) -> Option<Rc<UdpSocket>> {
+    let &Destination::Address(remote) = remote else { return None };
+    if let Some(socket) = sockets.get(&remote) {
+        return Some(Rc::clone(socket));
+    }
+    let socket = Rc::new(transparent::udp_from(remote, mark?).ok()?);
+    sockets.insert(remote, Rc::clone(&socket));
+    Some(socket)
 }
 
 fn pair_of(facts: &Facts, socks: Option<&Rc<UdpSocket>>) -> Option<Pair> {

@@ -248,15 +248,20 @@ impl World {
     }
 
     pub fn start_at(&mut self, site: Site, traffic: Traffic, policy: Policy) -> Job {
+        self.try_start_at(site, traffic, policy).expect("too many flows")
+    }
+
+    /// `None` if the router refuses the flow.
+    pub fn try_start_at(&mut self, site: Site, traffic: Traffic, policy: Policy) -> Option<Job> {
         let (number, now, member) = (self.apps.len(), self.time(), &mut self.sites[site.0]);
         let opening =
             Opening { kind: traffic.kind(), policy, confirm: false, address: (number as u64).to_be_bytes().into() };
-        let flow = member.router.session().open(now, opening).expect("too many flows");
+        let flow = member.router.session().open(now, opening).ok()?;
         member.flows[Direction::Up as usize].insert(flow, number);
         self.apps.push((site, App::new(number, traffic, flow, self.now)));
         self.messages.extend(self.apps[number].1.next_message().map(|(_, due)| Reverse((due, number))));
         self.serve(number, Direction::Up);
-        Job(number)
+        Some(Job(number))
     }
 
     /// The router's application resets its connection.

@@ -143,7 +143,7 @@ fn a_stalled_reader_holds_up_nobody() {
 }
 
 #[test]
-fn readers_that_stall_on_the_whole_budget_leave_every_stream_its_floor() {
+fn readers_that_stall_on_the_whole_budget_give_way_to_a_stream_that_starves_for_a_second() {
     let limits = Limits { flows: 100, memory: 1 << 20 };
     let mut world = World::settled(Setup { limits, ..Setup::default() }, &[link(20.0, 20.0, 30)]);
     for _ in 0..50 {
@@ -154,7 +154,11 @@ fn readers_that_stall_on_the_whole_budget_leave_every_stream_its_floor() {
     let held = world.stats(Up).receive_buffered;
     assert!((limits.memory..=limits.memory + 50 * FLOW_FLOOR).contains(&held), "{held}");
     let job = world.start(Traffic::download(1_000_000));
-    assert!(world.finish(job, secs(6)).is_some());
+    world.run_for(ms(900));
     assert!(world.stats(Down).memory_limited);
+    assert!(world.record(job).bytes() > 10 * FLOW_FLOOR, "{}", world.record(job).bytes());
+    assert_eq!(world.stats(Up).flows, 51);
+    assert!(world.finish(job, secs(1)).is_some());
+    assert!((45..50).contains(&world.stats(Up).flows), "only those that hold much are reset");
     assert_eq!(world.stats(Up).dropped.overloaded, 0);
 }

@@ -9,3 +9,4 @@ mod lifecycle;
 mod outsider;
 mod packets;
 mod pair;
+mod shares;

@@ -202,7 +202,7 @@ fn is_absent_address(error: &io::Error) -> bool {
 
 /// The config, with no more flows than there are descriptors for.
 fn within_descriptors(mut config: RouterConfig) -> RouterConfig {
-    let most = descriptors::most_flows();
+    let most = descriptors::most_flows(config.engine);
     if config.limits.flows > most {
         info!("the limit on open files leaves room for {most} flows");
         config.limits.flows = most;

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use bond::{FlowId, ResetCode, refusal};
 use model::{Protocol, Time};
-use policy::admission::RouterShare;
+use policy::admission::{Excess, Holdings, RouterShare};
 use policy::guard::Guard;
+use policy::memory::SOCKET_COST;
 use policy::nat::{Purpose, idle_limit};
 use policy::rules::Facts;
 use relay::stream::{Leg, Start, Streams, Transport};
@@ -16,7 +17,7 @@ use relay::{Owner, Reactor, Ready};
 
 use crate::engine::connection::{Inbound, Peer};
 use crate::engine::identity::TUNNEL_ADDRESSES;
-use crate::engine::transport::{Connections, mptcp_socket};
+use crate::engine::transport::{CONNECTION_COST, Connections, mptcp_socket};
 use crate::engine::wire::{Message, Opening};
 
 /// How long a router may take to say where a connection leads.
@@ -39,12 +40,6 @@ impl Permissions {
         reactor.journal.counters.flows_refused_by_guard += u64::from(!permitted);
         permitted
     }
-
-    fn admit(&self, reactor: &mut Reactor, in_use: usize) -> bool {
-        let (has_room, counters) = (self.share.admit(in_use).is_ok(), &mut reactor.journal.counters);
-        *(if has_room { &mut counters.flows_opened } else { &mut counters.flows_refused_by_limit }) += 1;
-        has_room
-    }
 }
 
 pub(super) struct Flows {
@@ -57,23 +52,50 @@ pub(super) struct Flows {
 }
 
 impl Flows {
-    pub fn new(owner: Owner) -> Self {
+    pub fn new(owner: Owner, memory: u64) -> Self {
         Self {
             streams: Streams::new(owner),
-            connections: Connections::new(owner),
+            connections: Connections::new(owner, memory),
             ports: Ports::new(owner),
             contacts_made: 0,
         }
     }
 
-    /// Streams and datagram sockets together. Either of a stream's connections may outlast the other.
-    pub fn count(&self) -> usize {
-        self.connections.table.len().max(self.streams.sockets()) + self.ports.mappings.ports()
+    /// Either of a stream's connections may outlast the other.
+    pub fn stream_count(&self) -> usize {
+        self.connections.table.len().max(self.streams.sockets())
     }
 
+    pub fn holdings(&self) -> Holdings {
+        let (udp_ports, relays) = (self.ports.mappings.ports() as u64, self.streams.sockets() as u64);
+        let memory = self.streams.footprint() + relays * CONNECTION_COST + udp_ports * SOCKET_COST;
+        Holdings { descriptors: 2 * relays + udp_ports, udp_ports, memory }
+    }
+
+    /// Ends the idlest flows, first those that never had an answer. Returns whether any has ended.
+    pub fn give_way(&mut self, reactor: &mut Reactor, excess: Excess) -> bool {
+        let before = self.holdings();
+        if excess == Excess::UdpPort || self.ports.mappings.ports() > self.streams.sockets() {
+            self.ports.mappings.give_way(reactor.now, None);
+        } else if let Excess::Memory(bytes) = excess {
+            self.streams.shed(reactor, &mut self.connections, bytes);
+        } else {
+            self.streams.give_way(reactor.now, &mut self.connections, None);
+        }
+        self.connections.flush(reactor);
+        self.holdings() != before
+    }
+
+    /// The router shares its connections among its devices, and the hub bounds only their number.
     pub fn accept(&mut self, reactor: &mut Reactor, permissions: &Permissions, leg: Leg) {
-        if permissions.admit(reactor, self.count()) {
+        if permissions.share.admit(self.stream_count()).is_ok()
+            || self.streams.give_way(reactor.now, &mut self.connections, Some(0))
+        {
+            reactor.journal.counters.flows_opened += 1;
             let _ = self.connections.add(reactor, leg, Peer::Router, &[], reactor.now);
+            self.connections.flush(reactor);
+        } else {
+            reactor.journal.counters.flows_refused_by_limit += 1;
         }
     }
 
@@ -105,9 +127,16 @@ impl Flows {
         remote: SocketAddr,
         payload: &[u8],
     ) -> bool {
-        let port = self.ports.mappings.find(purpose);
-        if !permissions.permit(reactor, remote.ip()) || (port.is_none() && !permissions.admit(reactor, self.count())) {
+        if !permissions.permit(reactor, remote.ip()) {
             return false;
+        }
+        let port = self.ports.mappings.find(purpose);
+        if port.is_none() {
+            // No message ends a flow, so the idlest port may well be one that the router has given up for this one.
+            if permissions.share.admit(self.ports.mappings.ports()).is_err() {
+                self.give_way(reactor, Excess::UdpPort);
+            }
+            reactor.journal.counters.flows_opened += 1;
         }
         let flow = port.and_then(|slot| self.ports.mappings.flow_from(slot, remote)).or_else(|| {
             // A ping socket stays connected to one host.
@@ -115,7 +144,7 @@ impl Flows {
                 return None;
             }
             self.contacts_made += 1;
-            self.ports.add_flow(reactor, FlowId(self.contacts_made), purpose, remote).ok()?;
+            self.ports.add_flow(reactor, FlowId(self.contacts_made), 0, purpose, remote).ok()?;
             port.inspect(|&slot| self.ports.mappings.limit_contacts(slot, MOST_CONTACTS));
             Some(FlowId(self.contacts_made))
         });
@@ -143,7 +172,7 @@ impl Flows {
     pub fn expire(&mut self, now: Time, share: RouterShare) {
         let is_overdue = |inbound, since| inbound == Inbound::Greeting && now - since > OPENING_PATIENCE;
         self.connections.table.retain(|_, (connection, since)| !is_overdue(connection.inbound, *since));
-        self.ports.mappings.expire(now, idle_limit(self.count(), share.sockets));
+        self.ports.mappings.expire(now, idle_limit(self.ports.mappings.ports(), share.sockets));
     }
 }
 

@@ -13,7 +13,7 @@ use host::Context;
 use model::PublicKey;
 use model::engine::{HubSettings, LinkSnapshot, Notice, RouterGrant, SessionSnapshot, Snapshot};
 use model::status::Code;
-use policy::admission::RouterShare;
+use policy::admission::{Holdings, RouterShare};
 use policy::guard::Guard;
 use policy::nat::Purpose;
 use proxy::outbound;
@@ -45,6 +45,7 @@ pub(super) struct Hub {
     tunnel: Tunnel,
     setup: HubSetup,
     descriptors: u64,
+    capacity: Holdings,
     has_ipv6: bool,
     peers_swept: Instant,
 }
@@ -63,6 +64,7 @@ impl Hub {
         let mut tunnel = Tunnel::new(Installation::begin(&setup.state_dir, End::Hub)?);
         tunnel.install(reactor)?;
         reactor.defer(Key::Upkeep);
+        let descriptors = proxy::socket::raise_descriptor_limit().unwrap_or(u64::MAX);
         Ok(Self {
             listener: listen(reactor).cannot(format!("listen on {HUB_SERVICE}, inside the tunnels"))?,
             routers: Slab::new(),
@@ -70,7 +72,8 @@ impl Hub {
             permissions: Permissions::default(),
             tunnel,
             setup,
-            descriptors: proxy::socket::raise_descriptor_limit().unwrap_or(u64::MAX),
+            descriptors,
+            capacity: relay::hub_capacity(descriptors),
             has_ipv6: outbound::has_ipv6(),
             peers_swept: Instant::now(),
         })
@@ -187,11 +190,12 @@ impl Role for Hub {
             let id = RouterId::of(&key);
             let owner = *self.owners.entry(id).or_insert_with(|| {
                 revoked.remove(&id).unwrap_or_else(|| {
-                    let flows = Flows::new(self.routers.vacant_key() as Owner);
+                    let flows = Flows::new(self.routers.vacant_key() as Owner, settings.limits.memory);
                     self.routers.insert((Session::new(name.clone(), self.setup.key, key), flows))
                 })
             });
             self.routers[owner].0.name = name;
+            self.routers[owner].1.connections.memory = settings.limits.memory;
         }
         revoked.into_values().for_each(|owner| drop(self.routers.remove(owner)));
         self.tunnel.interface.configure(Config {
@@ -223,12 +227,23 @@ impl Role for Hub {
         }
     }
 
+    /// While the routers together hold more of something than the hub has, the one with most gives way.
+    fn flush(&mut self, reactor: &mut Reactor) {
+        while let Some((owner, excess)) =
+            self.capacity.excess(self.routers.iter().map(|(owner, (_, flows))| (owner, flows.holdings())))
+            && self.routers[owner].1.give_way(reactor, excess)
+        {
+            reactor.journal.counters.flows_refused_by_limit += 1;
+        }
+    }
+
     fn snapshot(&mut self, reactor: &mut Reactor, busiest: usize) -> Snapshot {
         self.count_transfers(reactor);
         let (mut sessions, mut full) = (Vec::new(), Vec::new());
         for (_, (session, flows)) in &mut self.routers {
-            let (name, links, open_flows) = (session.name.clone(), session.link_reports(), flows.count());
-            full.extend(self.permissions.share.admit(open_flows).is_err().then(|| name.clone()));
+            let (streams, ports) = (flows.stream_count(), flows.ports.mappings.ports());
+            let (name, links, open_flows) = (session.name.clone(), session.link_reports(), streams + ports);
+            full.extend(self.permissions.share.admit(streams.max(ports)).is_err().then(|| name.clone()));
             if !links.is_empty() {
                 let usages = flows.streams.usages().chain(flows.ports.usages());
                 let (flows, _) = policy::usage::busiest(reactor.now, busiest, usages, |_| None);

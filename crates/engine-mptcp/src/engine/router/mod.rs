@@ -13,6 +13,8 @@ use host::{Context, TPROXY_PORT, mark};
 use model::engine::{Intercept, LinkSnapshot, Notice, RouterSettings, SessionSnapshot, Snapshot};
 use model::status::Code;
 use model::{Destination, Protocol, Time};
+use policy::admission::Admission;
+use policy::memory::SOCKET_COST;
 use policy::nat::{Numbering, idle_limit};
 use policy::rules::Facts;
 use relay::udp::Datagrams;
@@ -41,7 +43,10 @@ pub(super) struct Router {
     streams: Streams,
     datagrams: Datagrams,
     links: Links,
+    /// Tells devices apart. The firewall applies this engine's rules.
+    admission: Admission,
     most_flows: usize,
+    memory_ceiling: u64,
     reachable: bool,
     hub_life: Option<u64>,
     hub_has_ipv6: Option<bool>,
@@ -61,10 +66,12 @@ impl Router {
         reactor.defer(Key::Upkeep);
         Ok(Self {
             interception: listening.cannot(format!("listen on port {TPROXY_PORT} for intercepted traffic"))?,
-            streams: Streams::new(setup.direct),
+            streams: Streams::new(setup.direct, setup.limits.memory),
             datagrams: Datagrams::new(Numbering::Sequential, None),
             links: Links::new(installation, setup.key, setup.direct),
-            most_flows: setup.most_flows,
+            admission: Admission::default(),
+            most_flows: setup.limits.flows as usize,
+            memory_ceiling: relay::memory_ceiling(),
             reachable: false,
             hub_life: None,
             hub_has_ipv6: None,
@@ -86,9 +93,14 @@ impl Router {
             return Ok(());
         };
         let (protocol, &Destination::Address(remote)) = (facts.protocol, &facts.outside) else { return Ok(()) };
-        let (in_use, most) = (self.datagrams.table.open_flows(), self.most_flows);
-        let open = |reactor: &mut Reactor, _: &Facts, _| admit(reactor, in_use, most);
+        let newcomer = (!self.datagrams.has_flow(&facts, None)).then(|| device_of(&mut self.admission, &facts));
+        let is_full = self.datagrams.table.open_flows() >= self.most_flows;
+        let victim = newcomer.filter(|_| is_full).and_then(|device| self.datagrams.table.victim(reactor.now, device));
+        victim.inspect(|&slot| self.datagrams.remove(slot));
+        let (slot, full_at) = (self.datagrams.table.vacant_slot(), is_full.then_some(self.most_flows));
+        let open = |reactor: &mut Reactor, _: &Facts, _| admit(reactor, full_at, victim.is_some());
         if let Some((_, flow)) = self.datagrams.route(reactor, facts, None, payload, open) {
+            newcomer.inspect(|&device| self.datagrams.table.shares.insert(slot, device));
             let message = match protocol {
                 Protocol::Icmp => Message::Ping { flow, remote: remote.ip(), body: payload },
                 _ => Message::Udp { flow, remote, payload },
@@ -181,11 +193,17 @@ impl Router {
     }
 }
 
-/// Counts a new flow, which is numbered by that count, if fewer than `most` are in use.
-fn admit(reactor: &mut Reactor, in_use: usize, most: usize) -> std::result::Result<FlowId, ResetCode> {
-    if in_use >= most {
-        reactor.journal.note_flow_limit(reactor.now, most);
-        return Err(ResetCode::TOO_MANY_FLOWS);
+fn device_of(admission: &mut Admission, facts: &Facts) -> u16 {
+    admission.policy(facts).map_or(0, |policy| policy.device)
+}
+
+/// Counts a new flow, which is numbered by that count. If its table is `full_at` a limit, another must have given way.
+fn admit(reactor: &mut Reactor, full_at: Option<usize>, has_displaced: bool) -> std::result::Result<FlowId, ResetCode> {
+    if let Some(limit) = full_at {
+        reactor.journal.note_flow_limit(reactor.now, limit);
+        if !has_displaced {
+            return Err(ResetCode::TOO_MANY_FLOWS);
+        }
     }
     reactor.journal.counters.flows_opened += 1;
     Ok(FlowId(reactor.journal.counters.flows_opened))
@@ -218,8 +236,11 @@ impl Role for Router {
             Key::Dial(slot) => self.streams.serve_dial(reactor, slot),
             Key::InterceptedTcp(family) => {
                 for (client, facts) in self.interception.accept(reactor, family) {
-                    if admit(reactor, self.streams.count(), self.most_flows).is_ok() {
-                        self.streams.open(reactor, &self.links, client, facts);
+                    let device = device_of(&mut self.admission, &facts);
+                    let full_at = Some(self.most_flows).filter(|&most| self.streams.count() >= most);
+                    let has_displaced = full_at.is_some() && self.streams.give_way(reactor.now, Some(device));
+                    if admit(reactor, full_at, has_displaced).is_ok() {
+                        self.streams.open(reactor, &self.links, client, facts, device);
                     }
                 }
             }
@@ -235,6 +256,10 @@ impl Role for Router {
     }
 
     fn flush(&mut self, reactor: &mut Reactor) {
+        let footprint = self.streams.footprint() + self.datagrams.table.open_flows() as u64 * SOCKET_COST;
+        if footprint > self.memory_ceiling {
+            self.streams.shed(reactor, footprint - self.memory_ceiling);
+        }
         self.streams.connections.flush(reactor);
     }
 
@@ -254,7 +279,7 @@ impl Role for Router {
 impl Drop for Router {
     fn drop(&mut self) {
         if self.streams.count() > 0 {
-            self.streams = Streams::new(false);
+            self.streams = Streams::new(false, 0);
             std::thread::sleep(SHUTDOWN_GRACE);
         }
     }

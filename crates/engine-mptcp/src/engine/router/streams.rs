@@ -4,8 +4,10 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
+use bond::{Shares, Standing};
 use model::status::Code;
 use model::{Destination, Time};
+use policy::memory::{BUFFER_FLOOR, SOCKET_COST};
 use policy::rules::Facts;
 use proxy::socket::unless_blocked;
 use relay::stream::{self, Leg, Start};
@@ -16,7 +18,7 @@ use super::direct::{Destinations, Path};
 use super::links::Links;
 use crate::engine::connection::Peer;
 use crate::engine::identity::HUB_SERVICE;
-use crate::engine::transport::{Connections, mptcp_socket};
+use crate::engine::transport::{CONNECTION_COST, Connections, mptcp_socket};
 use crate::engine::wire::{CONNECTED_BY_MPTCP, Opening};
 use crate::kernel::extra_subflows;
 
@@ -31,6 +33,7 @@ const JOIN_GRACE: Duration = Duration::from_secs(3);
 struct Dial {
     client: Leg,
     facts: Facts,
+    device: u16,
     route: Route,
     accepted: Time,
     /// With its deadline.
@@ -48,15 +51,22 @@ pub(super) struct Route {
 
 pub(super) struct Streams {
     dials: Slab<Dial>,
+    dial_shares: Shares<usize>,
     pub relays: stream::Streams,
     pub connections: Connections<Route>,
     destinations: Destinations,
 }
 
 impl Streams {
-    pub fn new(direct: bool) -> Self {
-        let (relays, connections) = (stream::Streams::new(0), Connections::new(0));
-        Self { dials: Slab::new(), relays, connections, destinations: Destinations::new(direct) }
+    pub fn new(direct: bool, memory: u64) -> Self {
+        let (relays, connections) = (stream::Streams::new(0), Connections::new(0, memory));
+        Self {
+            dials: Slab::new(),
+            dial_shares: Shares::default(),
+            relays,
+            connections,
+            destinations: Destinations::new(direct),
+        }
     }
 
     /// Either of a stream's connections may outlast the other.
@@ -64,13 +74,47 @@ impl Streams {
         self.dials.len() + self.connections.table.len().max(self.relays.sockets())
     }
 
-    pub fn open(&mut self, reactor: &mut Reactor, links: &Links, client: Leg, facts: Facts) {
+    /// All the memory that the streams take.
+    pub fn footprint(&self) -> u64 {
+        let dials = self.dials.len() as u64 * (SOCKET_COST + BUFFER_FLOOR);
+        dials + self.relays.footprint() + self.relays.sockets() as u64 * CONNECTION_COST
+    }
+
+    /// Resets a connection so that `newcomer` can have another, unless that device has its share already.
+    pub fn give_way(&mut self, now: Time, newcomer: Option<u16>) -> bool {
+        if self.dial_shares.most() <= self.relays.most_of_a_device() {
+            return self.relays.give_way(now, &mut self.connections, newcomer);
+        }
+        let standing = |slot: usize| Standing { answered: false, used: self.dials[slot].accepted };
+        let victim = self.dial_shares.victim(now, newcomer, standing);
+        victim.map(|slot| self.take_dial(slot)).is_some()
+    }
+
+    /// Frees `excess` bytes, or some of them.
+    pub fn shed(&mut self, reactor: &mut Reactor, excess: u64) {
+        if self.dials.len() > self.relays.sockets() {
+            self.give_way(reactor.now, None);
+            reactor.journal.note_memory_ceiling(reactor.now);
+        } else {
+            self.relays.shed(reactor, &mut self.connections, excess);
+        }
+    }
+
+    fn take_dial(&mut self, slot: usize) -> Dial {
+        self.dial_shares.remove(slot);
+        self.dials.remove(slot)
+    }
+
+    pub fn open(&mut self, reactor: &mut Reactor, links: &Links, mut client: Leg, facts: Facts, device: u16) {
         let (Destination::Address(destination), slot) = (facts.outside.clone(), self.dials.vacant_key()) else {
             return;
         };
         if reactor.watch(&client.stream, Key::Dial(slot)).is_ok() {
             let route = Route { destination, path: self.destinations.path_to(destination), uninspected_since: None };
-            self.dials.insert(Dial { client, facts, route, accepted: reactor.now, attempt: None, attempts: 0 });
+            // Nothing is read from a client that waits, so its buffer would only fill.
+            client.limit_buffers(BUFFER_FLOOR.max(self.connections.memory / 8 / (self.dials.len() as u64 + 1)));
+            self.dial_shares.insert(slot, device);
+            self.dials.insert(Dial { client, facts, device, route, accepted: reactor.now, attempt: None, attempts: 0 });
             self.attempt(reactor, links, slot);
         }
     }
@@ -113,7 +157,7 @@ impl Streams {
         let Some(dial) = self.dials.get_mut(slot) else { return };
         dial.client.poll_failure();
         if dial.client.is_spent() {
-            return drop(self.dials.remove(slot));
+            return drop(self.take_dial(slot));
         }
         let Some((leg, _)) = &dial.attempt else { return };
         match has_connected(&leg.stream) {
@@ -121,7 +165,7 @@ impl Streams {
             Ok(true) if extra_subflows(&leg.stream).is_some() => self.establish(reactor, slot),
             Ok(true) if dial.route.path != Path::Direct => {
                 note_fallback(reactor);
-                self.dials.remove(slot);
+                self.take_dial(slot);
             }
             // Nothing has been sent, so the next attempt can start afresh.
             _ => dial.attempt = None,
@@ -129,12 +173,13 @@ impl Streams {
     }
 
     fn establish(&mut self, reactor: &mut Reactor, slot: usize) {
-        let Dial { client, facts, route, attempt: Some((leg, _)), .. } = self.dials.remove(slot) else { return };
+        let Dial { client, facts, device, route, attempt: Some((leg, _)), .. } = self.take_dial(slot) else { return };
         let opening = Opening { destination: route.destination, try_mptcp: route.path == Path::HubAsking };
         let (peer, first) =
             if route.path == Path::Direct { (Peer::Server, Vec::new()) } else { (Peer::Hub, opening.encode()) };
         let route = Route { uninspected_since: Some(reactor.now), ..route };
         if let Ok(flow) = self.connections.add(reactor, leg, peer, &first, route) {
+            self.connections.table[flow.0 as usize].0.device = device;
             self.relays.add(reactor, &mut self.connections, flow, client, Start::Open, facts);
         }
     }
@@ -169,7 +214,10 @@ impl Streams {
                 }
             }
         }
-        self.dials.retain(|_, dial| now - dial.accepted < OPENING_PATIENCE);
+        let overdue = self.dials.iter().filter(|(_, dial)| now - dial.accepted >= OPENING_PATIENCE);
+        for slot in Vec::from_iter(overdue.map(|(slot, _)| slot)) {
+            self.take_dial(slot);
+        }
         let due = self.dials.iter().filter(|(_, dial)| dial.attempt.as_ref().is_none_or(|(_, until)| now >= *until));
         for slot in Vec::from_iter(due.map(|(slot, _)| slot)) {
             self.attempt(reactor, links, slot);
