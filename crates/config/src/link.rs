@@ -16,6 +16,8 @@ pub(super) const LINK: Shape = Shape {
         "hub",
         "carrier",
         "tier",
+        "tier_up",
+        "tier_down",
         "cost",
         "cap_up",
         "cap_down",
@@ -53,13 +55,15 @@ pub(super) fn read_link(section: &Section, earlier: &[LinkEntry]) -> Result<Link
     if earlier.iter().any(|other| other.name == name) {
         return Err(section.error("name", format!("repeats \"{name}\"; each link needs its own")));
     }
+    let both = section.optional("tier")?.unwrap_or_default();
+    let tier = |key| Ok::<_, Error>(section.optional(key)?.unwrap_or(both));
     Ok(LinkEntry {
         name,
         interface,
         profile: section.optional("profile")?.unwrap_or_default(),
         hub: section.optional("hub")?,
         carrier: section.optional("carrier")?.unwrap_or_default(),
-        tier: section.optional("tier")?.unwrap_or_default(),
+        tier: UpDown { up: tier("tier_up")?, down: tier("tier_down")? },
         cost: section.optional("cost")?.unwrap_or_default(),
         cap: read_rates(section, "cap_up", "cap_down")?,
         known_rate: read_rates(section, "rate_up", "rate_down")?,

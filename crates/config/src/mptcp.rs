@@ -36,7 +36,7 @@ pub(super) fn read_router(top: &Section, engine: EngineKind) -> Result<bool, Err
         refuse(&rule, &["priority", "replicate", "links"])?;
     }
     for link in top.tables(&LINK, EngineKind::Mptcp.most_links())? {
-        refuse(&link, &["cap_up", "cap_down", "rate_up", "rate_down", "idle_budget"])?;
+        refuse(&link, &["tier_up", "tier_down", "cap_up", "cap_down", "rate_up", "rate_down", "idle_budget"])?;
         let refused = [
             ("profile", link.optional("profile")? == Some(Profile::Iridium)),
             ("carrier", link.optional("carrier")? == Some(CarrierChoice::Tcp)),

@@ -43,6 +43,7 @@ outage = "1 h"
 name = "lte"
 interface = "wwan0"
 tier = "overflow"
+tier_down = "backup"
 cap_up = "5 Mbit/s"
 quota = "20 GB"
 billing_day = 15
@@ -66,6 +67,7 @@ to = "192.168.1.9:80"
 fn a_full_config_gives_its_values() {
     let boat = router(BOAT);
     assert_eq!((boat.options.mode, boat.options.outage), (model::Mode::Economy, Duration::from_secs(3600)));
+    assert_eq!(boat.links[0].tier, model::UpDown { up: model::Tier::Overflow, down: model::Tier::Backup });
     assert_eq!(boat.links[0].cap, model::UpDown { up: Some(5_000_000), down: None });
     assert_eq!(boat.links[0].quota, Some(Quota { bytes: 20_000_000_000, cycle: Cycle::Month, billing_day: 15 }));
     assert_eq!(boat.links[1].idle_budget, Some(1_000_000));

@@ -30,7 +30,7 @@ pub fn hub_answers(
     let mut router = bond::Router::new(clock(), config);
     // Over TCP, each packet follows its length.
     let is_stream = link.carrier == Carrier::Tcp;
-    let settings = LinkSettings { tier: Tier::Always, idle_budget: None, ..link };
+    let settings = LinkSettings { tier: Tier::Always, tier_down: None, idle_budget: None, ..link };
     let link = router.add_link(clock(), settings).map_err(io::Error::other)?;
     let mut buffer = vec![0; bond::MAX_PACKET];
     while started.elapsed() < timeout {

@@ -32,7 +32,7 @@ pub fn link(stats: &LinkStats, resent_bytes: u64) -> LinkSnapshot {
     LinkSnapshot {
         name: settings.name.clone(),
         enabled: settings.enabled,
-        tier: settings.tier,
+        tier: settings.tiers(),
         state: stats.state,
         standby: stats.standby,
         carrier: settings.carrier,

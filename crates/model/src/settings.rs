@@ -177,12 +177,28 @@ pub struct UpDown<T> {
     pub down: T,
 }
 
+impl<T: Copy + Ord> UpDown<T> {
+    pub fn both(value: T) -> Self {
+        UpDown { up: value, down: value }
+    }
+
+    pub fn lower(self) -> T {
+        self.up.min(self.down)
+    }
+
+    pub fn higher(self) -> T {
+        self.up.max(self.down)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LinkSettings {
     /// Shown in the hub's status; cut to 32 bytes.
     pub name: String,
     pub carrier: Carrier,
+    /// For both directions, unless `tier_down` is set. See [`LinkSettings::tiers`].
     pub tier: Tier,
+    pub tier_down: Option<Tier>,
     /// Orders the links of one tier, lowest first. For [`Tier::Always`] it does so only in [`Mode::Economy`].
     pub cost: u8,
     /// A link that is not enabled drains, and then sends nothing but answers.
@@ -210,6 +226,7 @@ impl LinkSettings {
             name: name.into(),
             carrier: Carrier::Udp,
             tier: Tier::Always,
+            tier_down: None,
             cost: 0,
             enabled: true,
             max_packet: 1472,
@@ -220,6 +237,10 @@ impl LinkSettings {
             idle_budget: None,
             labels: 0,
         }
+    }
+
+    pub fn tiers(&self) -> UpDown<Tier> {
+        UpDown { up: self.tier, down: self.tier_down.unwrap_or(self.tier) }
     }
 
     /// The `iridium` profile: 550-byte packets at 2.4 kbit/s.

@@ -27,7 +27,8 @@ use crate::rtt::Rtt;
 use crate::settings::Role;
 use crate::wire::LinkUpdate;
 use crate::{
-    Carrier, LinkCounters, LinkId, LinkSettings, LinkState, LinkStats, MAX_PACKET, MIN_PACKET, Options, Time, UpDown,
+    Carrier, LinkCounters, LinkId, LinkSettings, LinkState, LinkStats, MAX_PACKET, MIN_PACKET, Options, Tier, Time,
+    UpDown,
 };
 use model::time::span;
 
@@ -238,6 +239,16 @@ impl Link {
             }
     }
 
+    /// Its tier for what this end sends.
+    pub fn tier(&self) -> Tier {
+        if self.role == Role::Router { self.settings.tiers().up } else { self.settings.tiers().down }
+    }
+
+    /// Whether it is on standby here, and is not one that the other end always uses.
+    pub fn rests(&self) -> bool {
+        self.standby && (self.tier() == Tier::Always || self.settings.tiers().lower() != Tier::Always)
+    }
+
     /// The size of the MTU probe to send now, if any.
     pub fn wanted_mtu_probe(&self, now: Time, traffic: bool) -> Option<usize> {
         let affordable = self.settings.idle_budget.is_none() || traffic;
@@ -270,7 +281,7 @@ impl Link {
             id: self.id,
             settings: self.settings.clone(),
             state: self.reported_state(),
-            standby: self.standby,
+            standby: self.rests(),
             path: self.address.path,
             capacity: Some(report.capacity).filter(|&bits| bits > 0),
             peer_capacity: Some(self.peer_report.capacity).filter(|&bits| bits > 0),

@@ -119,6 +119,7 @@ impl Fuzz {
             name: "é".repeat(self.rng.random_range(0..40)),
             carrier: self.pick(Carrier::ALL),
             tier: self.pick(Tier::ALL),
+            tier_down: self.pick(&[None, Some(Tier::Always), Some(Tier::Backup)]),
             cost: self.number(2) as u8,
             enabled: self.rng.random_ratio(9, 10),
             max_packet: self.number(10_000) as u16,

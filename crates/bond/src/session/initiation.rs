@@ -52,7 +52,7 @@ impl HandshakeTimer {
             now
         });
         let candidates = || links.slots.iter().filter(|link| link.state() != LinkState::Off && !link.blocked);
-        let cheap = |link: &Link| link.settings.tier == Tier::Always && link.settings.idle_budget.is_none();
+        let cheap = |link: &Link| link.settings.tiers().lower() == Tier::Always && link.settings.idle_budget.is_none();
         let best = cx.selection.best();
         let due = |link: &Link| {
             let on_idle_budget = link.settings.idle_budget.is_some() && !flows.has_traffic(cx);

@@ -42,8 +42,8 @@ impl Rank {
     fn of(link: &Link, mode: Mode) -> Rank {
         let (settings, economy) = (&link.settings, mode == Mode::Economy);
         Rank {
-            tier: settings.tier,
-            cost: if economy || settings.tier != Tier::Always { settings.cost } else { 0 },
+            tier: link.tier(),
+            cost: if economy || link.tier() != Tier::Always { settings.cost } else { 0 },
             tie_break: economy.then(|| (link.profile().slow, link.rtt.min() > DISTANT, link.id)),
         }
     }

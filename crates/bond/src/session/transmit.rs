@@ -24,7 +24,7 @@ impl Session {
     }
 
     fn probe_due(&self, link: &Link) -> Option<Time> {
-        let needed = if link.standby {
+        let needed = if link.rests() {
             self.flows.queue.waiting_labelled > 0 && link.settings.labels != 0
         } else {
             self.flows.has_traffic(&self.cx)
@@ -91,7 +91,7 @@ impl Session {
 
     fn wants_padding(&self, view: &LinkView) -> bool {
         let link = &self.links[view.id];
-        let free = link.settings.tier == Tier::Always && link.settings.cost == 0 && link.settings.idle_budget.is_none();
+        let free = link.tier() == Tier::Always && link.settings.cost == 0 && link.settings.idle_budget.is_none();
         free && link.profile().pads && self.flows.queue.wants_measured(&self.cx, &self.flows.table, view)
     }
 

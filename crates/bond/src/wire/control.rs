@@ -229,6 +229,7 @@ fn read_link(body: &mut Reader) -> Result<LinkUpdate, Dropped> {
         idle_budget: optional(body)?,
         labels: u64::from(body.narrow::<u32>()?) | u64::from(body.narrow::<u32>()?) << 32,
         name: String::from_utf8_lossy(body.counted()?).chars().filter(|c| !c.is_control()).take(MAX_NAME).collect(),
+        tier_down: body.byte().ok().map(|tier| Tier::from_code((tier & 3).into())),
     };
     Ok(LinkUpdate { link, version, born, settings: Some(settings) })
 }
@@ -250,4 +251,5 @@ fn write_link(body: &mut Writer, update: &LinkUpdate) {
     body.varint(link.labels & 0xffff_ffff);
     body.varint(link.labels >> 32);
     body.counted(&link.name.as_bytes()[..link.name.floor_char_boundary(MAX_NAME)]);
+    body.bytes(link.tier_down.map(|tier| tier as u8).as_slice());
 }

@@ -9,6 +9,7 @@ fn controls() -> Vec<Control> {
         (FlowId(1 << 20), Policy { priority: Priority::Low, replicate: true, links: Some(3), device: 900 });
     let settings = LinkSettings {
         tier: Tier::Backup,
+        tier_down: Some(Tier::Overflow),
         cap: UpDown { up: None, down: Some(5_000_000) },
         idle_budget: Some(0),
         labels: u64::MAX,

@@ -35,7 +35,7 @@ fn reason(link: &LinkSnapshot, reachable: bool) -> (Reason, String) {
     let measured = link.measured.unwrap_or_default();
     let silent = link.silent_for.map(|time| format!(" for {}", Period(time))).unwrap_or_default();
     let loss = measured.sending.loss.max(measured.receiving.loss);
-    let tier = || match link.tier {
+    let tier = || match link.tier.lower() {
         Tier::Overflow => (Reason::Tier, "used only when the others are full".into()),
         Tier::Backup => (Reason::Tier, "used only when the others are dead".into()),
         Tier::Always => (Reason::Economy, "cheaper links meet the demand".into()),
@@ -53,6 +53,9 @@ fn reason(link: &LinkSnapshot, reachable: bool) -> (Reason, String) {
         (Lossy, _) => (Reason::Lossy, format!("loses {:.0}% of packets", 100.0 * loss)),
         (Healthy, _) if link.standby => tier(),
         (Healthy, _) if measured.competing => (Reason::Delivering, "shared with other traffic".into()),
+        (Healthy, _) if link.tier.up != link.tier.down => {
+            (Reason::Delivering, format!("delivering; tier {} up, {} down", link.tier.up.name(), link.tier.down.name()))
+        }
         (Healthy, _) => (Reason::Delivering, "delivering".into()),
     }
 }
@@ -71,7 +74,9 @@ fn link(role: Role, session: &SessionSnapshot, link: &LinkSnapshot, history: &Hi
     let [up, down] = up_down(role, [direction(sent, measured.sending), direction(received, measured.receiving)]);
     let mut described = Link {
         name: link.name.clone(),
-        tier: link.tier,
+        tier: link.tier.lower(),
+        tier_up: link.tier.up,
+        tier_down: link.tier.down,
         carrier: Some(link.carrier),
         remote: link.remote,
         mtu: Some(link.mtu),

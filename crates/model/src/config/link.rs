@@ -14,7 +14,7 @@ pub struct LinkEntry {
     /// Replaces the hub's address on this link.
     pub hub: Option<SocketAddr>,
     pub carrier: CarrierChoice,
-    pub tier: Tier,
+    pub tier: UpDown<Tier>,
     pub cost: u8,
     /// Bits a second.
     pub cap: UpDown<Option<u64>>,
@@ -32,7 +32,7 @@ impl LinkEntry {
 
     /// Whether its settings suggest that its bytes cost money.
     pub fn is_metered(&self) -> bool {
-        let is_held_back = self.tier != Tier::Always || self.cost > 0 || self.profile == Profile::Iridium;
+        let is_held_back = self.tier.higher() != Tier::Always || self.cost > 0 || self.profile == Profile::Iridium;
         is_held_back || self.quota.is_some() || self.idle_budget.is_some()
     }
 

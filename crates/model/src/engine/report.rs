@@ -85,7 +85,7 @@ pub struct SessionSnapshot {
 pub struct LinkSnapshot {
     pub name: String,
     pub enabled: bool,
-    pub tier: Tier,
+    pub tier: UpDown<Tier>,
     pub state: LinkState,
     /// Held back by its tier or by economy mode.
     pub standby: bool,

@@ -157,7 +157,12 @@ pub struct Link {
     pub reason: Reason,
     /// The reason in words, which may change.
     pub detail: String,
+    /// That of the direction in which it is used sooner.
     pub tier: Tier,
+    #[serde(default)]
+    pub tier_up: Tier,
+    #[serde(default)]
+    pub tier_down: Tier,
     /// Its settings on the router suggest that its bytes cost money.
     pub metered: bool,
     pub carrier: Option<Carrier>,

@@ -62,9 +62,9 @@ impl Link {
         attachments.filter_map(|attachment| attachment.gateway)
     }
 
-    /// Unbonded traffic takes the link for which this is least.
+    /// Unbonded traffic takes the link for which this is least. It goes both ways, so the later tier counts.
     pub fn price(&self) -> (model::Tier, u8, bool) {
-        (self.entry.tier, self.entry.cost, self.entry.is_metered())
+        (self.entry.tier.higher(), self.entry.cost, self.entry.is_metered())
     }
 
     /// Whether `word`, from a rule or a command, means this link.
@@ -81,7 +81,8 @@ impl Link {
         };
         let (known, usual) = (entry.known_rate, profile.known_rate);
         model::LinkSettings {
-            tier: entry.tier,
+            tier: entry.tier.up,
+            tier_down: Some(entry.tier.down).filter(|&down| down != entry.tier.up),
             cost: entry.cost,
             enabled: self.is_allowed(),
             cap: entry.cap,

@@ -41,7 +41,9 @@ impl Site {
         let mut described = status::Link {
             name: link.name.clone(),
             interface: link.device.as_ref().map(|device| device.name.clone()),
-            tier: link.entry.tier,
+            tier: link.entry.tier.lower(),
+            tier_up: link.entry.tier.up,
+            tier_down: link.entry.tier.down,
             metered: link.entry.is_metered(),
             quota: link.entry.quota.map(|quota| self.quotas.status(&link.entry.name, quota, today)),
             portal: self.portals.found(&link.name).map(|portal| portal.address.clone()),

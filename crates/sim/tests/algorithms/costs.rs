@@ -97,3 +97,23 @@ fn a_dear_link_that_joins_first_waits_for_a_cheap_one_but_not_for_long() {
         }
     }
 }
+
+#[test]
+fn a_link_that_is_a_backup_one_way_carries_the_other_way_and_both_when_it_is_alone() {
+    for held_back in BOTH_WAYS {
+        for way in BOTH_WAYS {
+            let mut world = adjusted(Setup::batched(0), &[even(2.0, 40), even(2.0, 10)], |at, link| {
+                let tier = |way| if at == 1 && way == held_back { Tier::Backup } else { Tier::Always };
+                (link.tier, link.tier_down) = (tier(Direction::Up), Some(tier(Direction::Down)));
+            });
+            let job = world.start(Traffic::bulk(way));
+            world.run_for(secs(3));
+            let [_, second] = wire_rates(&mut world, way, secs(2));
+            check((held_back, way), second, if way == held_back { 0.0..0.04 } else { 1.8..2.1 });
+            assert!(BOTH_WAYS.iter().all(|&end| !world.link_stats(world.wire(1), end).standby));
+            world.set_up(world.wire(0), false);
+            world.run_for(secs(5));
+            check((held_back, way), goodput(&world, job, secs(2)), 1.7..);
+        }
+    }
+}

@@ -47,7 +47,7 @@ fn config(key: SecretKey, hubs: &[Hub]) -> RouterConfig {
         links: vec![
             link("dish"),
             LinkEntry { quota: Some(QUOTA), ..link("sim") },
-            LinkEntry { tier: Tier::Backup, ..link("sat") },
+            LinkEntry { tier: model::UpDown::both(Tier::Backup), ..link("sat") },
         ],
         failover: FAILOVER,
         web: WebConfig { enabled: false, listen: None, hosts: Vec::new() },

@@ -148,9 +148,10 @@ fn readers_that_stall_on_the_whole_budget_give_way_to_a_stream_that_starves_for_
     let mut world = World::settled(Setup { limits, ..Setup::default() }, &[link(20.0, 20.0, 30)]);
     for _ in 0..50 {
         let job = world.start(Traffic::bulk(Down));
+        world.run_for(ms(300));
         world.pause(job, true);
-        world.run_for(ms(200));
     }
+    world.run_for(ms(200));
     let held = world.stats(Up).receive_buffered;
     assert!((limits.memory..=limits.memory + 50 * FLOW_FLOOR).contains(&held), "{held}");
     let job = world.start(Traffic::download(1_000_000));

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use model::Tier;
 use model::engine::{LinkSnapshot, LinkState};
+use model::{Tier, UpDown};
 
 use crate::engine::identity::{MAX_LINKS, RouterId, link_keys};
 use crate::engine::wire::{Probe, RoundRobin};
@@ -81,7 +81,7 @@ impl Session {
         self.active[slot] = Some(Instant::now());
         let report = LinkSnapshot {
             name: probe.name.into(),
-            tier: if probe.backup { Tier::Backup } else { Tier::Always },
+            tier: UpDown::both(if probe.backup { Tier::Backup } else { Tier::Always }),
             enabled: true,
             rtt: (probe.rtt_micros > 0).then(|| Duration::from_micros(probe.rtt_micros.into())),
             mtu: probe.mtu,
@@ -141,7 +141,7 @@ impl Session {
             let transfer = self.totals.get(&link.report.name).copied().unwrap_or_default();
             LinkSnapshot {
                 state: if link.heard.elapsed() < SILENCE { LinkState::Healthy } else { LinkState::Failed },
-                standby: link.report.tier == Tier::Backup && self.turns.slots >> slot & 1 == 0,
+                standby: link.report.tier.down == Tier::Backup && self.turns.slots >> slot & 1 == 0,
                 silent_for: Some(link.heard.elapsed()),
                 remote: transfer.endpoint,
                 wire_sent: transfer.sent,

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use model::engine::{LinkSnapshot, LinkState};
-use model::{Carrier, Tier};
+use model::{Carrier, Tier, UpDown};
 use relay::Reactor;
 use socket2::SockRef;
 
@@ -232,7 +232,7 @@ impl Link {
                 (false, None) => LinkState::Joining,
             },
             standby: self.settings.backup && !serving,
-            tier: if self.settings.backup { Tier::Backup } else { Tier::Always },
+            tier: UpDown::both(if self.settings.backup { Tier::Backup } else { Tier::Always }),
             carrier: Carrier::Udp,
             enabled: self.settings.enabled,
             silent_for: self.answered.map(|at| at.elapsed()),
