@@ -21,9 +21,8 @@ use testkit::{Daemon, LinkPlan, ORIGIN_V4, Process, Site, socket_memory, wait_fo
 const DEVICES: usize = 500;
 const FLOWS: usize = 16_000;
 const LINKS_MBIT: [u32; 2] = [100, 50];
+/// The router is told that its machine has this much, and is then measured against it.
 const MEMORY_CAP: u64 = 128_000_000;
-/// What `memory` defaults to on a machine of that size.
-const LIMITS: &str = "[limits]\nmemory = \"8 MB\"";
 /// The kernel's own structures for one connection: its socket, inode, directory entry, file and `epoll` item.
 const KERNEL_BYTES_A_SOCKET: u64 = 4096;
 const TARGET: f64 = 0.9;
@@ -55,13 +54,18 @@ fn main() -> ExitCode {
     site.router.ip("route add 10.77.0.0/16 via 192.168.50.2").unwrap();
     let mut server: Command = site.origin.command(std::env::current_exe().unwrap());
     let _server = Process::spawn(server.arg("--serve").stdin(Stdio::null())).unwrap();
-    let (_hub, router) = site.bond(support::program(), LIMITS);
+    let (mut hub, mut router) = site.configure(support::program(), &[], "");
+    hub.up();
+    router.up_with_memory(MEMORY_CAP);
+    site.wait_for_bond();
     wait_for("the server", || site.origin.run(|| TcpStream::connect((ORIGIN_V4, PORT))).unwrap());
 
     let mut download = Download::start(&site);
     download.read_for(Duration::from_secs(3));
     let alone = download.read_for(Duration::from_secs(4));
     drop(download);
+
+    println!("Before the crowd, the router has {} MB resident.", memory(&site, &router)[0] / 1_000_000);
 
     let kind = |flow: usize| match (flow / DEVICES, flow % 10) {
         (31, _) => Kind::Download,

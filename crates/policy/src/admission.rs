@@ -96,8 +96,8 @@ fn usable(descriptors: u64) -> u64 {
     descriptors.saturating_sub(RESERVED_DESCRIPTORS).max(descriptors / 2)
 }
 
-/// The most flows for a router with this limit on open files, so that its table fills, and is shared, before its descriptors run out.
-/// An eighth of those are left for connections that outlast their flows.
+/// The most flows for a router with this limit on open files, so that its table fills, and is shared, before its
+/// descriptors run out. An eighth of those are left for connections that outlast their flows.
 pub fn flows_within(descriptors: u64) -> u32 {
     u32::try_from(usable(descriptors) / 8 * 7).unwrap_or(u32::MAX)
 }

@@ -4,6 +4,7 @@
 mod data_path;
 mod interception;
 mod journal;
+mod lans;
 mod machine;
 mod reactor;
 pub mod refusal;
@@ -13,5 +14,6 @@ pub mod udp;
 pub use data_path::{DataPath, Remote, Role};
 pub use interception::Interception;
 pub use journal::Journal;
+pub use lans::Lans;
 pub use machine::{hub_capacity, memory_ceiling};
 pub use reactor::{Key, Owner, Reactor, Ready};

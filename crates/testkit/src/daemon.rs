@@ -77,10 +77,21 @@ impl Daemon {
 
     /// Starts `hawser up`, without waiting for it to be ready.
     pub fn up(&mut self) {
+        self.spawn(self.command(&["up"]));
+    }
+
+    fn spawn(&mut self, mut command: Command) {
         let log = OpenOptions::new().append(true).create(true).open(&self.log).unwrap();
-        let mut command = self.command(&["up"]);
         command.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log);
         self.process = Some(Process::spawn(&mut command).unwrap());
+    }
+
+    /// Like [`Self::up`], in a mount namespace in which the machine seems to have only `bytes` of memory.
+    pub fn up_with_memory(&mut self, bytes: u64) {
+        let meminfo = self.config.with_extension("meminfo");
+        fs::write(&meminfo, format!("MemTotal: {} kB\n", bytes >> 10)).unwrap();
+        let script = r#"mount -n --bind "$0" /proc/meminfo && exec "$@""#;
+        self.spawn(self.command_under(&["unshare", "--mount", "sh", "-c", script, meminfo.to_str().unwrap()], &["up"]));
     }
 
     pub fn pid(&self) -> u32 {

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 
 pub(crate) const CHUNK: usize = 16 << 10;
+/// A stream that holds no more than this gets a buffer of just that size, since thousands may each hold one message.
+const SMALL: usize = 2048;
 const MAX_SPARE: usize = 64;
 /// The largest message buffer that is reused, and so the most by which one may exceed its contents.
 pub(crate) const SPARE_MESSAGE: usize = 2048;
@@ -20,7 +22,7 @@ impl Pool {
     }
 
     fn keep_chunk(&mut self, chunk: Option<Box<[u8]>>) {
-        self.chunks.extend(chunk.filter(|_| self.chunks.len() < MAX_SPARE));
+        self.chunks.extend(chunk.filter(|chunk| chunk.len() == CHUNK && self.chunks.len() < MAX_SPARE));
     }
 
     pub fn message(&mut self, bytes: &[u8]) -> Vec<u8> {
@@ -40,19 +42,20 @@ impl Pool {
 
 #[derive(Default)]
 pub(crate) struct Chunks {
-    /// The number of the first chunk, counted from the stream's start.
-    first: u64,
+    /// The stream's offset at which the first chunk begins. Only that one may be shorter than [`CHUNK`].
+    start: u64,
     chunks: VecDeque<Option<Box<[u8]>>>,
 }
 
 impl Chunks {
     fn locate(&self, offset: u64) -> (usize, usize) {
-        ((offset / CHUNK as u64 - self.first) as usize, (offset % CHUNK as u64) as usize)
+        (((offset - self.start) / CHUNK as u64) as usize, ((offset - self.start) % CHUNK as u64) as usize)
     }
 
     /// The memory that it takes, if it has no gaps.
     pub fn footprint(&self) -> u64 {
-        (self.chunks.len() * CHUNK) as u64
+        let first = self.chunks.front().and_then(Option::as_ref).map_or(0, |chunk| chunk.len());
+        (first + self.chunks.len().saturating_sub(1) * CHUNK) as u64
     }
 
     pub fn write(&mut self, pool: &mut Pool, mut offset: u64, mut data: &[u8]) {
@@ -62,7 +65,14 @@ impl Chunks {
                 self.chunks.resize_with(index + 1, || None);
             }
             let (part, rest) = data.split_at(data.len().min(CHUNK - within));
-            self.chunks[index].get_or_insert_with(|| pool.chunk())[within..within + part.len()].copy_from_slice(part);
+            let end = within + part.len();
+            let chunk = self.chunks[index]
+                .get_or_insert_with(|| if index == 0 && end <= SMALL { vec![0; end].into() } else { pool.chunk() });
+            if chunk.len() < end {
+                let small = std::mem::replace(chunk, pool.chunk());
+                chunk[..small.len()].copy_from_slice(&small);
+            }
+            chunk[within..end].copy_from_slice(part);
             (offset, data) = (offset + part.len() as u64, rest);
         }
     }
@@ -82,6 +92,6 @@ impl Chunks {
     pub fn release(&mut self, pool: &mut Pool, offset: u64, end: u64) {
         let spent = if end <= offset { self.chunks.len() } else { self.locate(offset).0.min(self.chunks.len()) };
         self.chunks.drain(..spent).for_each(|chunk| pool.keep_chunk(chunk));
-        self.first = offset / CHUNK as u64;
+        self.start = if end <= offset { offset } else { self.start + (spent * CHUNK) as u64 };
     }
 }

@@ -8,9 +8,7 @@ use model::Time;
 use model::engine::Names;
 use policy::admission::Refusal;
 use policy::rules::{Facts, Rules};
-use relay::Reactor;
-
-use super::lans::Lans;
+use relay::{Lans, Reactor};
 
 #[derive(Default)]
 pub struct Admission {

@@ -3,7 +3,6 @@
 mod admission;
 mod flows;
 mod forwards;
-mod lans;
 mod link;
 mod links;
 mod names;

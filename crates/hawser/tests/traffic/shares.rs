@@ -50,3 +50,22 @@ fn the_memory_limit_bounds_the_kernels_buffers() {
     let _daemons = bond_with(&site, "", "[limits]\nmemory = \"2 MB\"");
     site.assert_stalled_uploads_fit(40, 4_000_000);
 }
+
+#[test]
+fn a_guest_whose_connections_outgrow_a_small_machine_loses_some() {
+    let Some(site) = Site::with_links(1).filter(|_| has_programs(&["unshare", "mount"])) else { return };
+    let guest = site.add_host("guest0", "192.168.51", "fd00:51", 2);
+    let (mut hub, mut router) = site.configure(HAWSER, &[], "");
+    router.write_config(&router.read_config().replace("\"lan0\"", "\"lan0\", \"guest0\""));
+    hub.up();
+    // Three quarters of this holds 146 sockets.
+    router.up_with_memory(1_000_000);
+    site.wait_for_bond();
+    let old = site.converse();
+    let held = Vec::from_iter((0..200).filter_map(|_| Conversation::open(&guest, (ORIGIN_V4, ECHO_PORT)).ok()));
+    let status = router.wait_for_warning("memory-full");
+    assert!((100..=146).contains(&status["flows"]["open"].as_u64().unwrap()), "{}", status["flows"]["open"]);
+    assert!(held[0].echo(1).is_err());
+    old.echo(1000).unwrap();
+    site.converse();
+}

@@ -18,7 +18,7 @@ use policy::memory::SOCKET_COST;
 use policy::nat::{Numbering, idle_limit};
 use policy::rules::Facts;
 use relay::udp::Datagrams;
-use relay::{Interception, Key, Reactor, Ready, Role};
+use relay::{Interception, Key, Lans, Reactor, Ready, Role};
 
 use self::links::Links;
 use self::streams::Streams;
@@ -38,13 +38,27 @@ const BUSY_SPELL: Duration = Duration::from_secs(5);
 /// Time for the tunnels to send the resets of a router that is stopping.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(50);
 
+/// Tells devices apart. It has no rules, since the firewall applies this engine's.
+#[derive(Default)]
+struct Devices {
+    admission: Admission,
+    lans: Lans,
+}
+
+impl Devices {
+    fn number_of(&mut self, now: Time, facts: &Facts) -> u16 {
+        let place = facts.inside.map(|device| self.lans.place_of(now, device)).unwrap_or_default();
+        let facts = Facts { mac: place.mac, is_neighbour: place.is_neighbour, ..facts.clone() };
+        self.admission.policy(&facts).map_or(0, |policy| policy.device)
+    }
+}
+
 pub(super) struct Router {
     interception: Interception,
     streams: Streams,
     datagrams: Datagrams,
     links: Links,
-    /// Tells devices apart. The firewall applies this engine's rules.
-    admission: Admission,
+    devices: Devices,
     most_flows: usize,
     memory_ceiling: u64,
     reachable: bool,
@@ -69,7 +83,7 @@ impl Router {
             streams: Streams::new(setup.direct, setup.limits.memory),
             datagrams: Datagrams::new(Numbering::Sequential, None),
             links: Links::new(installation, setup.key, setup.direct),
-            admission: Admission::default(),
+            devices: Devices::default(),
             most_flows: setup.limits.flows as usize,
             memory_ceiling: relay::memory_ceiling(),
             reachable: false,
@@ -93,7 +107,7 @@ impl Router {
             return Ok(());
         };
         let (protocol, &Destination::Address(remote)) = (facts.protocol, &facts.outside) else { return Ok(()) };
-        let newcomer = (!self.datagrams.has_flow(&facts, None)).then(|| device_of(&mut self.admission, &facts));
+        let newcomer = (!self.datagrams.has_flow(&facts, None)).then(|| self.devices.number_of(reactor.now, &facts));
         let is_full = self.datagrams.table.open_flows() >= self.most_flows;
         let victim = newcomer.filter(|_| is_full).and_then(|device| self.datagrams.table.victim(reactor.now, device));
         victim.inspect(|&slot| self.datagrams.remove(slot));
@@ -193,10 +207,6 @@ impl Router {
     }
 }
 
-fn device_of(admission: &mut Admission, facts: &Facts) -> u16 {
-    admission.policy(facts).map_or(0, |policy| policy.device)
-}
-
 /// Counts a new flow, which is numbered by that count. If its table is `full_at` a limit, another must have given way.
 fn admit(reactor: &mut Reactor, full_at: Option<usize>, has_displaced: bool) -> std::result::Result<FlowId, ResetCode> {
     if let Some(limit) = full_at {
@@ -236,7 +246,7 @@ impl Role for Router {
             Key::Dial(slot) => self.streams.serve_dial(reactor, slot),
             Key::InterceptedTcp(family) => {
                 for (client, facts) in self.interception.accept(reactor, family) {
-                    let device = device_of(&mut self.admission, &facts);
+                    let device = self.devices.number_of(reactor.now, &facts);
                     let full_at = Some(self.most_flows).filter(|&most| self.streams.count() >= most);
                     let has_displaced = full_at.is_some() && self.streams.give_way(reactor.now, Some(device));
                     if admit(reactor, full_at, has_displaced).is_ok() {
