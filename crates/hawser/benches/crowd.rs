@@ -92,7 +92,10 @@ fn main() -> ExitCode {
     let slowest = *bytes.iter().min().unwrap() as f64 * DEVICES as f64 / bytes.iter().sum::<u64>() as f64;
     let (open, total) = (router.status()["flows"]["open"].clone(), peak.iter().sum::<u64>());
     let [resident, buffers, sockets] = peak.map(|bytes| bytes / 1_000_000);
-    println!("{DEVICES} devices; {open} flows open at the end, and {} lost.", clients.lost);
+    println!(
+        "{DEVICES} devices; {open} flows open at the end, and {} reset. Paused ones may have given way.",
+        clients.lost
+    );
     println!("Downloads: {mbit:.1} Mbit/s, {:.2} of the links' sum. One flow alone: {:.2}.", mbit / sum, alone / sum);
     println!("The slowest device had {slowest:.2} of an equal share.");
     println!(

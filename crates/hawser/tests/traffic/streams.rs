@@ -109,6 +109,8 @@ fn many_connections_leave_no_flow_or_descriptor_behind() {
     let Some(site) = Site::with_links(2) else { return };
     let (hub, router) = site.bond(HAWSER, "");
     let descriptors = |daemon: &Daemon| std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count();
+    // The status page, with its descriptors, starts after the bond does.
+    router.wait_for_status("the status page", |status| !status["web"].is_null());
     let before = [&hub, &router].map(descriptors);
     let conversations: Vec<_> = (0..200).map(|_| site.converse()).collect();
     for (index, conversation) in conversations.into_iter().enumerate() {
