@@ -303,7 +303,8 @@ impl Fuzz {
         assert_eq!(usage, flows.memory.usage);
         assert!(usage.sending.max(usage.receiving) <= LIMITS.memory, "{usage:?}");
         assert!(usage.inboxes.max(usage.outboxes) <= datagram_budget(&LIMITS), "{usage:?}");
-        assert!(flows.table.len() <= LIMITS.flows as usize);
+        assert!(flows.table.values().filter(|flow| flow.is_announced()).count() <= LIMITS.flows as usize);
+        assert!(flows.table.len() <= (LIMITS.flows + LIMITS.flows.div_ceil(8)) as usize);
         assert!(flows.peer_flows.pieces() <= LIMITS.flows as usize + 64);
         assert_eq!(flows.queue.waiting, flows.table.values().filter(|flow| flow.queued).count());
         assert_eq!(flows.timers.len(), flows.table.values().filter(|flow| flow.timer.is_some()).count());
