@@ -27,6 +27,7 @@ mod schedule;
 mod secret;
 mod session;
 mod settings;
+mod shares;
 mod stats;
 mod wire;
 
@@ -40,5 +41,6 @@ pub use router::Router;
 pub use secret::Entropy;
 pub use session::Session;
 pub use settings::*;
+pub use shares::{Shares, Standing, victims};
 pub use stats::*;
 pub use wire::{address, refusal};

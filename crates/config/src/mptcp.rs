@@ -5,7 +5,7 @@ use model::{CarrierChoice, EngineKind, Profile};
 use super::link::LINK;
 use super::rule::{FORWARD, RULE};
 use super::section::{Error, Section, Shape};
-use super::{BOND, LIMITS, PROXY, SYSTEM};
+use super::{BOND, PROXY, SYSTEM};
 
 pub(super) const MPTCP: Shape = Shape { header: "[mptcp]", keys: &["direct"] };
 
@@ -16,7 +16,6 @@ fn refuse(section: &Section, keys: &[&str]) -> Result<(), Error> {
 }
 
 fn refuse_at_either_end(top: &Section) -> Result<(), Error> {
-    refuse(&top.table(&LIMITS)?, &["memory"])?;
     refuse(&top.table(&SYSTEM)?, &["core"])
 }
 
@@ -37,7 +36,7 @@ pub(super) fn read_router(top: &Section, engine: EngineKind) -> Result<bool, Err
         refuse(&rule, &["priority", "replicate", "deadline", "links"])?;
     }
     for link in top.tables(&LINK, EngineKind::Mptcp.most_links())? {
-        refuse(&link, &["cap_up", "cap_down", "rate_up", "rate_down", "idle_budget"])?;
+        refuse(&link, &["tier_up", "tier_down", "cap_up", "cap_down", "rate_up", "rate_down", "idle_budget"])?;
         let refused = [
             ("profile", link.optional("profile")? == Some(Profile::Iridium)),
             ("carrier", link.optional("carrier")? == Some(CarrierChoice::Tcp)),

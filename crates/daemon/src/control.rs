@@ -16,6 +16,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use history::{Events, Query, Usage};
 use model::status::Status;
 use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::geteuid;
@@ -36,6 +37,7 @@ const CLIENT_PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Request {
     Status,
+    History(Question),
     Reload {
         confirm_within: Option<Duration>,
     },
@@ -55,6 +57,12 @@ pub(crate) enum Request {
         link: String,
         bytes: u64,
     },
+    Open {
+        link: String,
+        device: model::LanDevice,
+        lasts: Duration,
+    },
+    Close(String),
     Direct {
         on: bool,
         limit: Option<Duration>,
@@ -67,8 +75,16 @@ pub(crate) enum Request {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Question {
+    Usage(Query),
+    Events(Query),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
     Status(Box<Status>),
+    Usage(Usage),
+    Events(Events),
     Done,
     LastLink,
     /// Where test flows enter the bond.

@@ -6,13 +6,14 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use config::Config;
+use history::{Events, Query, Usage};
 use model::status::Status;
 use model::{EngineKind, WithoutHub};
 use nix::unistd::geteuid;
 
-use crate::control::{self, Answer, Client, Request};
+use crate::control::{self, Answer, Client, Question, Request};
 use crate::state::StateFolder;
-use crate::{Error, supervisor, system};
+use crate::{Error, archive, supervisor, system};
 
 const ANSWER_PATIENCE: Duration = Duration::from_secs(30);
 const STOP_PATIENCE: Duration = Duration::from_secs(10);
@@ -131,6 +132,28 @@ impl Instance {
         }
     }
 
+    pub fn usage(&self, query: Query) -> Result<Usage, Error> {
+        match self.look_back(Question::Usage(query))? {
+            Answer::Usage(usage) => Ok(usage),
+            _ => Err(Error::NoAnswer(std::io::ErrorKind::InvalidData.into())),
+        }
+    }
+
+    pub fn events(&self, query: Query) -> Result<Events, Error> {
+        match self.look_back(Question::Events(query))? {
+            Answer::Events(events) => Ok(events),
+            _ => Err(Error::NoAnswer(std::io::ErrorKind::InvalidData.into())),
+        }
+    }
+
+    /// Asks the daemon, which also knows the last few minutes, or else reads its file.
+    fn look_back(&self, question: Question) -> Result<Answer, Error> {
+        match Client::connect(&self.state_dir) {
+            Err(Error::NotRunning(_)) => archive::peek(&self.state_dir, &question),
+            client => client?.ask(&Request::History(question), ANSWER_PATIENCE),
+        }
+    }
+
     /// Applies the config file as it is now. With `confirm_within`, the old config returns unless confirmed in time.
     pub fn reload(&self, confirm_within: Option<Duration>) -> Result<(), Error> {
         self.ask(&Request::Reload { confirm_within }).map(drop)
@@ -161,6 +184,15 @@ impl Instance {
     /// Sets how much of a link's quota is used.
     pub fn set_used(&self, link: &str, bytes: u64) -> Result<(), Error> {
         self.ask(&Request::Used { link: link.to_owned(), bytes }).map(drop)
+    }
+
+    /// Lets one device use a link outside the bond for a time, to log in at its captive portal.
+    pub fn open_link(&self, link: &str, device: model::LanDevice, lasts: Duration) -> Result<(), Error> {
+        self.ask(&Request::Open { link: link.to_owned(), device, lasts }).map(drop)
+    }
+
+    pub fn close_link(&self, link: &str) -> Result<(), Error> {
+        self.ask(&Request::Close(link.to_owned())).map(drop)
     }
 
     /// Chooses whether traffic goes direct in this outage, or else the next, for no longer than `limit`.

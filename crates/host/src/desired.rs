@@ -1,8 +1,11 @@
 //! What the caller wants the machine to look like.
 
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use ipnet::IpNet;
+use model::{DeviceLimit, UpDown};
 
 /// Where intercepted TCP and UDP arrive: transparent sockets on `127.0.0.1` and `[::1]`.
 /// It lies above the kernel's ephemeral range, so that no client socket takes it by chance.
@@ -16,6 +19,7 @@ pub struct Desired {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "a daemon holds one or two")]
 pub enum Scope {
     /// Follow the links and change nothing. Needs no privilege.
     #[default]
@@ -46,6 +50,25 @@ pub struct Intercept {
     pub bypasses: Vec<(Traffic, Option<Vec<String>>)>,
     /// What may leave unbonded by these interfaces only.
     pub confinements: Vec<(Traffic, Vec<String>)>,
+    /// How many lists of domains there are. [`crate::DomainSets`] fills them with addresses.
+    pub domain_lists: usize,
+    pub device_limits: Vec<DeviceLimit>,
+    /// For LAN interfaces, the cap on each address that `device_limits` does not know yet.
+    pub lan_caps: Vec<(Vec<String>, UpDown<Option<u64>>)>,
+    /// What a device sends to this port of the router is bound for the internet too.
+    pub proxy_port: Option<u16>,
+    pub login: Option<Box<Login>>,
+}
+
+/// A bypass for one LAN device, ahead of all others, so that it can log in at a link's captive portal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Login {
+    pub device: Traffic,
+    pub interface: String,
+    /// Where the device's DNS goes, whichever server it asks: at most one of each family.
+    pub name_servers: Vec<SocketAddr>,
+    /// The kernel ends it this long after the table was last loaded.
+    pub lasts: Duration,
 }
 
 impl Intercept {
@@ -86,4 +109,6 @@ pub struct Traffic {
     /// LAN interfaces, with wildcards.
     pub interfaces: Vec<String>,
     pub dscp: Vec<u8>,
+    /// The number of a list of domains.
+    pub domains: Option<usize>,
 }

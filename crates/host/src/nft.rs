@@ -18,6 +18,12 @@ const FEATURES: [(&str, &str, &str); 6] = [
     ("masquerade", "masquerading", "run `modprobe nft_masq` (OpenWrt: install kmod-nft-nat)"),
 ];
 
+pub(crate) const ROUTER_TABLE: &str = "hawser";
+/// Starts the name of each set whose elements come and go while the table stays as it was loaded.
+const LIVE: &str = "live_";
+/// Starts the names of those that outlive a reloading too.
+pub(crate) const COUNTERS: &str = "live_bytes_";
+
 /// A table of the `inet` family that is kept as its owner wants it.
 pub struct Table {
     name: &'static str,
@@ -36,11 +42,25 @@ impl Table {
 
     /// Replaces the table's contents in one transaction, unless they are these already.
     pub fn load(&mut self, body: String) -> Result<()> {
-        if self.loaded.as_ref().is_none_or(|(loaded, _)| *loaded != body) {
-            run(&["-f", "-"], &format!("{}table inet {} {{\n{body}}}\n", deletion(self.name), self.name))?;
-            self.loaded = Some((body, list(self.name)));
+        if self.holds(&body) { Ok(()) } else { self.replace(body, "").map(drop) }
+    }
+
+    pub(crate) fn holds(&self, body: &str) -> bool {
+        self.loaded.as_ref().is_some_and(|(loaded, _)| loaded == body)
+    }
+
+    /// `commands` run in the same transaction. Says whether the counters were kept, as they are if the table is still
+    /// as it was loaded.
+    pub(crate) fn replace(&mut self, body: String, commands: &str) -> Result<bool> {
+        let load = |clearing: String| {
+            run(&["-f", "-"], &format!("{clearing}table inet {} {{\n{body}}}\n{commands}", self.name))
+        };
+        let kept = self.loaded.as_ref().is_some_and(|(old, _)| load(deletion_but_for_counters(self.name, old)).is_ok());
+        if !kept {
+            load(deletion(self.name))?;
         }
-        Ok(())
+        self.loaded = Some((body, list(self.name)));
+        Ok(kept)
     }
 
     /// Makes the next [`Self::load`] take effect if another program has changed the table.
@@ -55,9 +75,11 @@ pub(crate) fn delete(table: &str) -> Result<()> {
     run(&["-f", "-"], &deletion(table)).map(drop)
 }
 
-/// The table as the kernel has it, or `None` if it is gone.
+/// The table as the kernel has it, without its live sets, or `None` if it is gone.
 fn list(table: &str) -> Option<String> {
-    run(&["--stateless", "list", "table", "inet", table], "").ok()
+    let listing = run(&["--stateless", "list", "table", "inet", table], "").ok()?;
+    // Each set and chain ends with a brace that is indented once.
+    Some(listing.split_inclusive("\n\t}\n").filter(|part| !part.contains(&format!("\tset {LIVE}"))).collect())
 }
 
 /// Whether a table with these contents would load.
@@ -86,6 +108,15 @@ pub(crate) fn check_features() -> Result<()> {
 /// Declaring the table first lets the deletion succeed when there is none.
 fn deletion(table: &str) -> String {
     format!("table inet {table} {{}}\ndelete table inet {table}\n")
+}
+
+/// Deletes each chain and set that `body` declares, so that no byte goes uncounted while a table is replaced.
+fn deletion_but_for_counters(table: &str, body: &str) -> String {
+    let declared = body.lines().filter_map(|line| line.strip_suffix(" {")?.split_once(' '));
+    let doomed = declared.filter(|(kind, name)| ["chain", "set"].contains(kind) && !name.starts_with(COUNTERS));
+    doomed.fold(format!("flush table inet {table}\n"), |script, (kind, name)| {
+        script + &format!("delete {kind} inet {table} {name}\n")
+    })
 }
 
 /// Runs `nft` with this input, and returns its output.

@@ -56,11 +56,18 @@ choice! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub flows: u32,
-    /// Bytes of flow data in each direction, beyond a small floor for each flow.
+    /// Bytes of flow data in each direction, and again in sockets' buffers, beyond a small floor for each flow.
     pub memory: u64,
 }
 
 impl Limits {
+    /// The default, with no more memory than a sixteenth of the machine's. It is held three times over: in each
+    /// direction, and in the kernel.
+    pub fn for_machine(memory: u64) -> Limits {
+        let usual = Limits::default();
+        Limits { memory: (memory / 16).clamp(1 << 20, usual.memory), ..usual }
+    }
+
     /// In whole units of the wire, so that both ends count alike.
     pub fn lower(self, other: Limits) -> Limits {
         Limits { flows: self.flows.min(other.flows), memory: self.memory.min(other.memory) >> 10 << 10 }
@@ -170,12 +177,28 @@ pub struct UpDown<T> {
     pub down: T,
 }
 
+impl<T: Copy + Ord> UpDown<T> {
+    pub fn both(value: T) -> Self {
+        UpDown { up: value, down: value }
+    }
+
+    pub fn lower(self) -> T {
+        self.up.min(self.down)
+    }
+
+    pub fn higher(self) -> T {
+        self.up.max(self.down)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LinkSettings {
     /// Shown in the hub's status; cut to 32 bytes.
     pub name: String,
     pub carrier: Carrier,
+    /// For both directions, unless `tier_down` is set. See [`LinkSettings::tiers`].
     pub tier: Tier,
+    pub tier_down: Option<Tier>,
     /// Orders the links of one tier, lowest first. For [`Tier::Always`] it does so only in [`Mode::Economy`].
     pub cost: u8,
     /// A link that is not enabled drains, and then sends nothing but answers.
@@ -205,6 +228,7 @@ impl LinkSettings {
             name: name.into(),
             carrier: Carrier::Udp,
             tier: Tier::Always,
+            tier_down: None,
             cost: 0,
             enabled: true,
             max_packet: 1472,
@@ -216,6 +240,10 @@ impl LinkSettings {
             metered: false,
             labels: 0,
         }
+    }
+
+    pub fn tiers(&self) -> UpDown<Tier> {
+        UpDown { up: self.tier, down: self.tier_down.unwrap_or(self.tier) }
     }
 
     /// The `iridium` profile: 550-byte packets at 2.4 kbit/s.

@@ -1,14 +1,10 @@
 //! Links that behave as radios do: they serve in slots, lose packets in runs, pause, and hand over.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use channel::{BurstLoss, Config, Link, Rate, RateTrace, Reorder};
 
-use crate::link_sets::{link, lossy, ms, queued};
-
-/// Handovers are laid out this far ahead.
-const HORIZON: Duration = Duration::from_secs(600);
+use crate::link_sets::{HORIZON, link, lossy, ms, queued};
 
 /// Something that happens again and again. All in milliseconds.
 #[derive(Clone, Copy, Debug)]
@@ -85,10 +81,4 @@ pub fn all() -> Vec<(&'static str, Vec<Link>)> {
 pub fn named(name: &str) -> Vec<Link> {
     let found = all().into_iter().find(|(known, _)| *known == name);
     found.map_or_else(|| crate::link_sets::named(name).into(), |(_, links)| links)
-}
-
-/// The share of a direction's rate that its fades and handovers leave.
-pub(crate) fn availability(way: &Config) -> f64 {
-    let out: Duration = way.outages.iter().map(|outage| outage.end.min(HORIZON).saturating_sub(outage.start)).sum();
-    (1.0 - way.burst_loss.map_or(0.0, |burst| burst.share)) * (1.0 - out.div_duration_f64(HORIZON))
 }

@@ -95,7 +95,7 @@ impl Link {
             in_flight: self.sent.in_flight,
             behind: self.copies.front().is_some(),
             mtu: self.mtu(),
-            free: self.settings.tier == Tier::Always
+            free: self.tier() == Tier::Always
                 && self.settings.cost == 0
                 && !self.settings.metered
                 && self.settings.idle_budget.is_none(),

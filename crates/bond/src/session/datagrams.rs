@@ -2,7 +2,6 @@
 
 use super::context::Context;
 use super::flows::Flows;
-use super::memory::datagram_budget;
 use crate::deadline::{LONGEST_HOLD, UNTOLD_HOLD};
 use crate::flow::{Body, Outbox, Pool, SPARE_MESSAGE};
 use crate::link::Notice;
@@ -20,11 +19,11 @@ impl Flows {
     ) -> bool {
         let Some(flow) = self.table.get_mut(&id).filter(|flow| flow.reset.is_none()) else { return false };
         let (Some(terms), memory) = (cx.terms(flow), &mut self.memory) else { return false };
-        let free = datagram_budget(&cx.limits).saturating_sub(memory.usage.outboxes - flow.usage().outboxes);
+        let room = memory.datagram_room(&cx.limits, flow, |usage| usage.outboxes);
         memory.track(flow, |flow, pool| {
             if let Body::Datagram(outbox, _) = &mut flow.body {
                 change(outbox, pool, &terms);
-                outbox.trim(cx.now, pool, &terms, free / 2);
+                outbox.trim(cx.now, pool, &terms, room);
             }
         });
         if let Body::Datagram(outbox, _) = &mut flow.body {
@@ -52,12 +51,13 @@ impl Flows {
             return;
         }
         let (now, hold) = (cx.now, if cx.extended { LONGEST_HOLD } else { UNTOLD_HOLD });
-        let (budget, all) = (datagram_budget(&cx.limits), self.memory.usage.inboxes);
+        let Some(flow) = self.table.get(&head.flow) else { return };
+        let room = self.memory.datagram_room(&cx.limits, flow, |usage| usage.inboxes);
         let mut recovered = Vec::new();
         let kept = self.edit(cx, head.flow, |flow, pool| {
             let Body::Datagram(outbox, inbox) = &mut flow.body else { return false };
             // A buffer may be larger than its contents, and a coded datagram is kept twice.
-            let most = (budget.saturating_sub(all - inbox.held()) / 2).checked_sub(2 * SPARE_MESSAGE as u64);
+            let most = room.checked_sub(2 * SPARE_MESSAGE as u64);
             let fits = most.is_some_and(|most| inbox.make_room(head, data.len(), most));
             if fits && let Some(len) = inbox.insert(now, pool, head, data, hold) {
                 outbox.on_answer(now, len);

@@ -17,6 +17,7 @@ mod packet;
 mod queue;
 mod receive;
 mod selection;
+mod sharing;
 mod transmit;
 
 use self::context::Context;

@@ -24,7 +24,7 @@ impl Session {
     }
 
     fn probe_due(&self, link: &Link) -> Option<Time> {
-        let needed = if link.standby {
+        let needed = if link.rests() {
             self.flows.queue.waiting_labelled > 0 && link.settings.labels != 0
         } else {
             self.flows.has_traffic(&self.cx)

@@ -17,6 +17,7 @@ fn controls() -> Vec<Control> {
     );
     let settings = LinkSettings {
         tier: Tier::Backup,
+        tier_down: Some(Tier::Overflow),
         cap: UpDown { up: None, down: Some(5_000_000) },
         idle_budget: Some(0),
         labels: u64::MAX,

@@ -3,7 +3,6 @@
 mod admission;
 mod flows;
 mod forwards;
-mod lans;
 mod link;
 mod links;
 mod names;
@@ -56,7 +55,7 @@ pub struct Router {
 
 impl Router {
     pub fn new(reactor: &mut Reactor, setup: RouterSetup) -> Result<Self, Error> {
-        proxy::socket::raise_descriptor_limit()?;
+        let descriptors = proxy::socket::raise_descriptor_limit()?;
         let intercept = setup.intercept.as_ref();
         let listen = |intercept: &Intercept| {
             let failed = Error::listen("intercepted traffic", (Ipv4Addr::LOCALHOST, intercept.port).into());
@@ -77,7 +76,7 @@ impl Router {
             earlier_handshakes: 0,
             earlier_dropped: bond::DropCounters::default(),
             links: Links::new(),
-            flows: Flows::new(intercept.map(|intercept| intercept.mark)),
+            flows: Flows::new(intercept.map(|intercept| intercept.mark), descriptors),
             forwards: Forwards::new(intercept.map(|intercept| intercept.forward_mark)),
             interception,
             proxy_port: ProxyPort::default(),
@@ -180,6 +179,7 @@ impl Role for Router {
         // All that can fail comes first.
         let rules = Rules::new(settings.rules).map_err(|_| Error::TooManyLinkSets)?;
         self.proxy_port.listen(reactor, settings.proxy)?;
+        (self.flows.datagrams.names, self.flows.admission.names) = (settings.names.clone(), settings.names);
         if let Err(error) = self.flows.datagrams.set_tun(reactor, settings.tun) {
             tracing::warn!("pings will not be carried: cannot watch the TUN device: {error}");
         }
@@ -235,6 +235,7 @@ impl Role for Router {
             self.bond.handle_timeout(reactor.now);
         }
         self.serve_events(reactor);
+        self.flows.keep_within_machine(reactor, self.bond.session());
         let has_more = self.links.transmit(reactor, &mut self.bond);
         self.totals.read_if_due(reactor.now, self.bond.session(), &mut reactor.journal);
         if self.serve_events(reactor) || has_more {
@@ -251,7 +252,8 @@ impl Role for Router {
         self.totals.read(self.bond.session(), &mut reactor.journal);
         let links = self.links.snapshot(&stats, &self.totals);
         let usages = self.flows.streams.usages().chain(self.flows.datagrams.usages());
-        let (flows, devices) = usage::busiest(reactor.now, busiest, usages);
+        let (flows, devices) =
+            usage::busiest(reactor.now, busiest, usages, |facts| self.flows.admission.rule_of(facts));
         let session = SessionSnapshot { links, flows, devices, ..report::session(&stats) };
         let hub_is_busy = reactor.now < self.hub_is_busy_until;
         Snapshot { sessions: vec![session], hub_is_busy, proxy: self.proxy_port.address(), ..Snapshot::default() }

@@ -30,7 +30,8 @@ impl<'a> Tap<'a> {
 
 /// Whether a datagram from `from` arrives at `to` on the `host`. It need not be answered.
 fn arrives(from: &Namespace, host: &Namespace, to: IpAddr) -> bool {
-    let listener = host.run(|| UdpSocket::bind((to, ECHO_PORT))).unwrap().unwrap();
+    // A child that another test is starting holds a copy of the last call's socket for a moment.
+    let listener = testkit::wait_for("the port", || host.run(|| UdpSocket::bind((to, ECHO_PORT))).unwrap());
     listener.set_read_timeout(Some(Duration::from_millis(300))).unwrap();
     datagram_socket(from, to).unwrap().send(b"?").unwrap();
     listener.recv(&mut [0; 8]).is_ok()

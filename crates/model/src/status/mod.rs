@@ -37,7 +37,7 @@ pub struct Status {
     /// On a hub, the totals over all routers, with no links of its own.
     #[serde(flatten)]
     pub bond: Bond,
-    /// The LAN's busiest devices; empty on a hub, which does not learn their addresses.
+    /// The LAN's devices, busiest first; empty on a hub, which does not learn their addresses.
     pub devices: Vec<Device>,
     /// Every router that a hub has invited.
     pub routers: Vec<Router>,
@@ -157,7 +157,12 @@ pub struct Link {
     pub reason: Reason,
     /// The reason in words, which may change.
     pub detail: String,
+    /// That of the direction in which it is used sooner.
     pub tier: Tier,
+    #[serde(default)]
+    pub tier_up: Tier,
+    #[serde(default)]
+    pub tier_down: Tier,
     /// Its settings on the router suggest that its bytes cost money.
     pub metered: bool,
     pub carrier: Option<Carrier>,
@@ -173,6 +178,9 @@ pub struct Link {
     /// Data that this end sent on the link for a second time.
     pub resent_bytes: u64,
     pub quota: Option<Quota>,
+    /// The address of the captive portal that holds it back: text from the network.
+    #[serde(default)]
+    pub portal: Option<String>,
 }
 
 impl Link {
@@ -250,6 +258,8 @@ pub struct Flow {
     pub protocol: String,
     pub source: Option<SocketAddr>,
     pub destination: String,
+    /// The name of the first named rule that it meets.
+    pub rule: Option<String>,
     pub up_bytes: u64,
     pub down_bytes: u64,
     /// Both directions together.
@@ -258,10 +268,35 @@ pub struct Flow {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Device {
+    /// Of its addresses, the one that was busiest lately.
     pub address: IpAddr,
+    #[serde(flatten)]
+    pub details: DeviceDetails,
     pub flows: usize,
     /// Both directions together.
     pub rate_bps: u64,
+}
+
+impl Device {
+    pub fn label(&self) -> String {
+        self.details.name.clone().unwrap_or_else(|| self.address.to_string())
+    }
+}
+
+/// What only a router that intercepts knows of a device.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceDetails {
+    pub name: Option<String>,
+    pub mac: Option<String>,
+    pub lan: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    /// Since the daemon started.
+    pub up_bytes: u64,
+    pub down_bytes: u64,
+    pub cap_up_bps: Option<u64>,
+    pub cap_down_bps: Option<u64>,
+    pub quota: Option<Quota>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,9 +3,12 @@
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
-use super::{Bond, Link, LinkState, State, Status};
+use super::{Bond, Link, LinkState, Reason, State, Status};
 use crate::Role;
 use crate::units::{Period, Rate, Size};
+
+/// More would push the links off a terminal's screen. The JSON has them all.
+const DEVICES_SHOWN: usize = 10;
 
 const UNKNOWN: &str = "-";
 
@@ -32,6 +35,27 @@ impl LinkState {
             Self::Failing => "failing",
             Self::Failed => "failed",
             Self::Standby => "standby",
+        }
+    }
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Delivering => "delivering",
+            Self::Overdue => "overdue",
+            Self::Lossy => "lossy",
+            Self::Joining => "joining",
+            Self::Silent => "silent",
+            Self::HubSilent => "hub-silent",
+            Self::Absent => "absent",
+            Self::Down => "down",
+            Self::NoRoute => "no-route",
+            Self::Error => "error",
+            Self::Tier => "tier",
+            Self::Economy => "economy",
+            Self::Off => "off",
+            Self::Quota => "quota",
         }
     }
 }
@@ -157,13 +181,27 @@ impl Status {
         let flows = self.bond.flows.busiest.iter().map(|flow| {
             let (down, up) = (Size(flow.down_bytes).to_string(), Size(flow.up_bytes).to_string());
             let rate = Rate(flow.rate_bps).to_string();
-            [flow.protocol.clone(), or_unknown(flow.source), flow.destination.clone(), rate, down, up]
+            [
+                flow.protocol.clone(),
+                or_unknown(flow.source),
+                flow.destination.clone(),
+                rate,
+                down,
+                up,
+                flow.rule.clone().unwrap_or_default(),
+            ]
         });
-        table(f, ["FLOW", "FROM", "TO", "RATE", "DOWN", "UP"], flows)?;
-        let devices = self.devices.iter();
-        let devices =
-            devices.map(|one| [one.address.to_string(), one.flows.to_string(), Rate(one.rate_bps).to_string()]);
-        table(f, ["DEVICE", "FLOWS", "RATE"], devices)
+        table(f, ["FLOW", "FROM", "TO", "RATE", "DOWN", "UP", "RULE"], flows)?;
+        let devices = self.devices.iter().take(DEVICES_SHOWN).map(|one| {
+            let moved = Size(one.details.up_bytes + one.details.down_bytes).to_string();
+            let quota = one
+                .details
+                .quota
+                .as_ref()
+                .map(|quota| format!("{} of {}", Size(quota.used_bytes), Size(quota.limit_bytes)));
+            [one.label(), one.flows.to_string(), Rate(one.rate_bps).to_string(), moved, quota.unwrap_or_default()]
+        });
+        table(f, ["DEVICE", "FLOWS", "RATE", "MOVED", "QUOTA"], devices)
     }
 
     /// The usual text with `charts` above the tables, and the warnings first, since a screen may cut the end off.

@@ -2,11 +2,13 @@
 //! becomes of traffic while no hub answers.
 
 mod addresses;
+mod devices;
 mod direct;
 mod hubs;
 pub mod link_check;
 mod links;
 mod periodic;
+pub mod portal;
 mod quota;
 mod report;
 
@@ -20,10 +22,12 @@ use model::status::State;
 use model::{Time, WithoutHub};
 
 pub use self::addresses::Trusted;
+pub use self::devices::Devices;
 use self::direct::DirectOverride;
 pub use self::hubs::{HubProbe, Hubs, Purpose, Route};
 use self::link_check::{LinkCheck, Round};
 pub use self::links::{Link, Links, SwitchError, link_patterns, pair_links};
+use self::portal::Portals;
 use self::quota::Reading;
 pub use self::quota::{Accounts, Quotas};
 
@@ -40,9 +44,13 @@ pub struct Site {
     pub hubs: Hubs,
     pub quotas: Quotas,
     pub link_check: LinkCheck,
+    pub devices: Devices,
+    pub portals: Portals,
     direct: Option<DirectOverride>,
     /// See [`Hubs::is_calling`].
     calling: bool,
+    /// The link that is open for a login. It calls the hub too, to learn when it is let through.
+    logging_in: Option<String>,
     metered: Time,
 }
 
@@ -56,8 +64,22 @@ impl Site {
         mut quotas: Quotas,
     ) -> Self {
         quotas.follow(&config.links);
-        let link_check = LinkCheck::default();
-        Self { config, intercepting, links, hubs, quotas, link_check, direct: None, calling: false, metered: now }
+        let (link_check, mut devices) = (LinkCheck::default(), Devices::new(now));
+        devices.set_entries(&config.devices);
+        Self {
+            config,
+            intercepting,
+            links,
+            hubs,
+            quotas,
+            link_check,
+            devices,
+            portals: Portals::default(),
+            logging_in: None,
+            direct: None,
+            calling: false,
+            metered: now,
+        }
     }
 
     /// Takes a new config, and the place in it of the hub to use.
@@ -66,6 +88,7 @@ impl Site {
             self.hubs.check_spares_soon();
         }
         self.quotas.follow(&config.links);
+        self.devices.set_entries(&config.devices);
         (self.config, self.hubs.index) = (config, hub);
     }
 
@@ -81,7 +104,11 @@ impl Site {
         let calling_changed = std::mem::replace(&mut self.calling, self.hubs.is_calling(now)) != self.calling;
         let (is_connected, has_given_up) = (self.hubs.silent_since.is_none(), self.hubs.given_up);
         self.direct = self.direct.and_then(|choice| choice.advance(now, is_connected, has_given_up));
-        self.links.refresh(now, &self.config, &self.quotas) || calling_changed
+        let links_changed = self.links.refresh(now, &self.config, &self.quotas);
+        self.portals.refresh(now, &self.links);
+        let logging_in = self.portals.login.as_ref().map(|login| login.link.clone());
+        let login_changed = std::mem::replace(&mut self.logging_in, logging_in) != self.logging_in;
+        links_changed || calling_changed || login_changed
     }
 
     /// Notes which links hear the hub, and where. Says whether an address of the hub is newly trusted.
@@ -95,6 +122,8 @@ impl Site {
             }
             found_address |= self.hubs.heard(now, &self.config.hubs[self.hubs.index], link);
         }
+        let running = snapshot.sessions.first().map_or(&[][..], |session| &session.links);
+        self.portals.observe(now, &self.links, running, self.hubs.silent_since.is_none());
         found_address
     }
 
@@ -133,9 +162,26 @@ impl Site {
         soonest.map(|time| time.max(QUOTA_WATCH))
     }
 
+    /// Charges the LAN's devices. Returns how soon to look again, as [`Self::meter`] does.
+    pub fn meter_devices(
+        &mut self,
+        now: Time,
+        today: Option<Date>,
+        reading: Vec<model::LanAddress>,
+    ) -> Option<Duration> {
+        let left = self.devices.handle_reading(now, today, reading)?;
+        Some(Duration::from_secs_f64(left as f64 / SUDDEN_RATE).max(QUOTA_WATCH))
+    }
+
     pub fn poll_hub_probes(&mut self, now: Time) -> Vec<HubProbe> {
         let traffic_waits = self.without_hub() == WithoutHub::Wait || !self.intercepting;
         self.hubs.poll_probes(now, &self.config, &self.links, traffic_waits)
+    }
+
+    pub fn poll_portal_checks(&mut self, now: Time) -> Vec<portal::Check> {
+        let hub = &self.config.hubs[self.hubs.index];
+        let trusted: Vec<_> = self.hubs.trusted(hub).iter().map(|address| address.ip()).collect();
+        self.portals.poll_checks(now, &self.links, &hub.endpoint, &trusted)
     }
 
     /// Links are checked while unbonded traffic has, or soon will have, several to choose from and no hub answers.
@@ -176,8 +222,9 @@ impl Site {
     pub fn engine_settings(&self) -> RouterSettings {
         let hub = &self.config.hubs[self.hubs.index];
         let links = self.links.current.iter().filter(|link| link.is_ready());
+        let is_calling = |link: &Link| self.calling || self.logging_in.as_ref() == Some(&link.name);
         RouterSettings {
-            links: links.map(|link| link.for_engine(self.calling, self.hubs.addresses_on(hub, link))).collect(),
+            links: links.map(|link| link.for_engine(is_calling(link), self.hubs.addresses_on(hub, link))).collect(),
             forwards: self.config.forwards.clone(),
             options: self.config.options,
             ..RouterSettings::new(hub.target(self.hubs.trusted(hub)))

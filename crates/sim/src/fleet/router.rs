@@ -33,6 +33,9 @@ pub struct Echo {
     pub payload: Vec<u8>,
 }
 
+/// When a survey reports, why it was made, and whether each hub answered.
+type Survey = (Time, Purpose, Vec<(HubEntry, bool)>);
+
 struct Link {
     uplink: usize,
     settings: WanLink,
@@ -52,7 +55,7 @@ pub struct Router {
     hub: HubTarget,
     bond: bond::Router,
     links: BTreeMap<String, Link>,
-    surveys: Vec<(Time, Purpose, Vec<(HubEntry, bool)>)>,
+    surveys: Vec<Survey>,
     next_tick: Time,
     rng: ChaCha8Rng,
 }

@@ -40,14 +40,14 @@ fn config(key: SecretKey, hubs: &[Hub]) -> RouterConfig {
         invitation_key: hub.key.gate(),
     };
     let (engine, mptcp_direct, name, lan, isolated, options, without_hub, rules) = Default::default();
-    let (bypasses, forwards, proxy, proxy_only, name_servers, limits, core) = Default::default();
+    let (bypasses, forwards, proxy, proxy_only, name_servers, limits, core, devices, leases) = Default::default();
     RouterConfig {
         private_key: key,
         hubs: hubs.iter().map(entry).collect(),
         links: vec![
             link("dish"),
             LinkEntry { quota: Some(QUOTA), ..link("sim") },
-            LinkEntry { tier: Tier::Backup, ..link("sat") },
+            LinkEntry { tier: model::UpDown::both(Tier::Backup), ..link("sat") },
         ],
         failover: FAILOVER,
         web: WebConfig { enabled: false, listen: None, hosts: Vec::new() },
@@ -66,6 +66,8 @@ fn config(key: SecretKey, hubs: &[Hub]) -> RouterConfig {
         name_servers,
         limits,
         core,
+        devices,
+        leases,
     }
 }
 

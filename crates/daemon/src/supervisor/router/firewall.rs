@@ -1,9 +1,13 @@
 //! What the firewall and the routes should be, from the site's rules and state.
 
+use std::net::SocketAddr;
+
 use config::{Match, Rule};
 use model::status::State;
-use model::{EngineKind, Interface, Protocol, WithoutHub};
+use model::{EngineKind, Interface, LanDevice, Protocol, WithoutHub};
 use policy::site::{Link, Site, link_patterns};
+
+use super::resolve;
 
 pub(super) fn host_state(site: &Site) -> host::Desired {
     let config = &site.config;
@@ -12,14 +16,16 @@ pub(super) fn host_state(site: &Site) -> host::Desired {
         return host::Desired { links, scope: host::Scope::Watch };
     }
     let names = |interfaces: &[Interface]| interfaces.iter().map(|interface| interface.0.clone()).collect();
+    let lists = config.domain_lists();
+    let rule_traffic = |rule: &Rule| host::Traffic { dscp: rule.dscp.clone(), ..traffic(&rule.traffic, &lists) };
+    let defaults = config.devices.iter().filter(|entry| !entry.lans.is_empty());
     let blocks = config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), rule.block?)));
     let confinements =
         config.rules.iter().filter_map(|rule| Some((rule_traffic(rule), interfaces_of(site, rule.links.as_ref()?))));
     // A link that was turned off stays within reach of a bypass that names it, for its modem's page.
     let bypasses = config.bypasses.iter().map(|bypass| {
-        let macs = bypass.macs.iter().map(|mac| mac.0).collect();
         let link = bypass.link.as_ref().map(|word| interfaces_of(site, std::slice::from_ref(word)));
-        (host::Traffic { macs, ..traffic(&bypass.traffic) }, link)
+        (traffic(&bypass.traffic, &lists), link)
     });
     let intercept = host::Intercept {
         lan: names(&config.lan),
@@ -36,8 +42,29 @@ pub(super) fn host_state(site: &Site) -> host::Desired {
         engine_blocks: config.engine == EngineKind::Bond,
         bypasses: bypasses.collect(),
         confinements: confinements.collect(),
+        domain_lists: lists.len(),
+        device_limits: site.devices.limits(),
+        lan_caps: defaults.map(|entry| (names(&entry.lans), entry.cap)).collect(),
+        proxy_port: config.proxy.map(|address| address.port()),
+        login: login(site).map(Box::new),
     };
     host::Desired { links, scope: host::Scope::Intercept(intercept) }
+}
+
+fn login(site: &Site) -> Option<host::Login> {
+    let login = site.portals.login.as_ref()?;
+    let link = site.links.current.iter().find(|link| link.name == login.link)?;
+    let device = match login.device {
+        LanDevice::Mac(mac) => host::Traffic { macs: vec![mac], ..host::Traffic::default() },
+        LanDevice::Address(address) => host::Traffic { sources: vec![address.into()], ..host::Traffic::default() },
+    };
+    let found = site.portals.found(&link.name).and_then(|portal| portal.name_server);
+    // A link-local address cannot be the target of a packet from another network.
+    let gateways = link.gateways().filter(|ip| !matches!(ip, std::net::IpAddr::V6(v6) if v6.is_unicast_link_local()));
+    let mut name_servers: Vec<_> =
+        found.into_iter().chain(gateways.map(|ip| SocketAddr::new(ip, resolve::PORT))).collect();
+    name_servers.dedup_by_key(|server| server.is_ipv4());
+    Some(host::Login { device, interface: link.device.as_ref()?.name.clone(), name_servers, lasts: login.lasts })
 }
 
 /// Connections leave a link that is dearer than the best, so that an outage's end is also the end of its bill.
@@ -51,17 +78,13 @@ fn exits(site: &Site) -> Vec<host::Exit> {
     ranked.iter().filter_map(|link| exit(link)).collect()
 }
 
-/// The interfaces of the links that any of these words mean.
+/// The interfaces of the links that these words allow.
 fn interfaces_of(site: &Site, words: &[String]) -> Vec<String> {
-    let called = site.links.current.iter().filter(|link| words.iter().any(|word| link.is_called(word)));
+    let called = site.links.current.iter().filter(|link| model::allows_link(words, |word| link.is_called(word)));
     called.filter_map(|link| Some(link.device.as_ref()?.name.clone())).collect()
 }
 
-fn rule_traffic(rule: &Rule) -> host::Traffic {
-    host::Traffic { dscp: rule.dscp.clone(), ..traffic(&rule.traffic) }
-}
-
-fn traffic(conditions: &Match) -> host::Traffic {
+fn traffic(conditions: &Match, lists: &[&[model::Domain]]) -> host::Traffic {
     let numbers = |protocol: &Protocol| match protocol {
         Protocol::Tcp => &[libc::IPPROTO_TCP][..],
         Protocol::Udp => &[libc::IPPROTO_UDP],
@@ -73,6 +96,8 @@ fn traffic(conditions: &Match) -> host::Traffic {
         destinations: conditions.destinations.clone(),
         ports: conditions.ports.clone(),
         interfaces: conditions.interfaces.iter().map(|interface| interface.0.clone()).collect(),
-        ..host::Traffic::default()
+        macs: conditions.macs.iter().map(|mac| mac.0).collect(),
+        domains: lists.iter().position(|list| *list == conditions.domains),
+        dscp: Vec::new(),
     }
 }

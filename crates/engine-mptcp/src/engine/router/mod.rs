@@ -13,10 +13,12 @@ use host::{Context, TPROXY_PORT, mark};
 use model::engine::{Intercept, LinkSnapshot, Notice, RouterSettings, SessionSnapshot, Snapshot};
 use model::status::Code;
 use model::{Destination, Protocol, Time};
+use policy::admission::Admission;
+use policy::memory::SOCKET_COST;
 use policy::nat::{Numbering, idle_limit};
 use policy::rules::Facts;
 use relay::udp::Datagrams;
-use relay::{Interception, Key, Reactor, Ready, Role};
+use relay::{Interception, Key, Lans, Reactor, Ready, Role};
 
 use self::links::Links;
 use self::streams::Streams;
@@ -36,12 +38,29 @@ const BUSY_SPELL: Duration = Duration::from_secs(5);
 /// Time for the tunnels to send the resets of a router that is stopping.
 const SHUTDOWN_GRACE: Duration = Duration::from_millis(50);
 
+/// Tells devices apart. It has no rules, since the firewall applies this engine's.
+#[derive(Default)]
+struct Devices {
+    admission: Admission,
+    lans: Lans,
+}
+
+impl Devices {
+    fn number_of(&mut self, now: Time, facts: &Facts) -> u16 {
+        let place = facts.inside.map(|device| self.lans.place_of(now, device)).unwrap_or_default();
+        let facts = Facts { mac: place.mac, is_neighbour: place.is_neighbour, ..facts.clone() };
+        self.admission.policy(&facts).map_or(0, |policy| policy.device)
+    }
+}
+
 pub(super) struct Router {
     interception: Interception,
     streams: Streams,
     datagrams: Datagrams,
     links: Links,
+    devices: Devices,
     most_flows: usize,
+    memory_ceiling: u64,
     reachable: bool,
     hub_life: Option<u64>,
     hub_has_ipv6: Option<bool>,
@@ -61,10 +80,12 @@ impl Router {
         reactor.defer(Key::Upkeep);
         Ok(Self {
             interception: listening.cannot(format!("listen on port {TPROXY_PORT} for intercepted traffic"))?,
-            streams: Streams::new(setup.direct),
+            streams: Streams::new(setup.direct, setup.limits.memory),
             datagrams: Datagrams::new(Numbering::Sequential, None),
             links: Links::new(installation, setup.key, setup.direct),
-            most_flows: setup.most_flows,
+            devices: Devices::default(),
+            most_flows: setup.limits.flows as usize,
+            memory_ceiling: relay::memory_ceiling(),
             reachable: false,
             hub_life: None,
             hub_has_ipv6: None,
@@ -86,9 +107,14 @@ impl Router {
             return Ok(());
         };
         let (protocol, &Destination::Address(remote)) = (facts.protocol, &facts.outside) else { return Ok(()) };
-        let (in_use, most) = (self.datagrams.table.open_flows(), self.most_flows);
-        let open = |reactor: &mut Reactor, _: &Facts, _| admit(reactor, in_use, most);
+        let newcomer = (!self.datagrams.has_flow(&facts, None)).then(|| self.devices.number_of(reactor.now, &facts));
+        let is_full = self.datagrams.table.open_flows() >= self.most_flows;
+        let victim = newcomer.filter(|_| is_full).and_then(|device| self.datagrams.table.victim(reactor.now, device));
+        victim.inspect(|&slot| self.datagrams.remove(slot));
+        let (slot, full_at) = (self.datagrams.table.vacant_slot(), is_full.then_some(self.most_flows));
+        let open = |reactor: &mut Reactor, _: &Facts, _| admit(reactor, full_at, victim.is_some());
         if let Some((_, flow)) = self.datagrams.route(reactor, facts, None, payload, open) {
+            newcomer.inspect(|&device| self.datagrams.table.shares.insert(slot, device));
             let message = match protocol {
                 Protocol::Icmp => Message::Ping { flow, remote: remote.ip(), body: payload },
                 _ => Message::Udp { flow, remote, payload },
@@ -181,11 +207,13 @@ impl Router {
     }
 }
 
-/// Counts a new flow, which is numbered by that count, if fewer than `most` are in use.
-fn admit(reactor: &mut Reactor, in_use: usize, most: usize) -> std::result::Result<FlowId, ResetCode> {
-    if in_use >= most {
-        reactor.journal.note_flow_limit(reactor.now, most);
-        return Err(ResetCode::TOO_MANY_FLOWS);
+/// Counts a new flow, which is numbered by that count. If its table is `full_at` a limit, another must have given way.
+fn admit(reactor: &mut Reactor, full_at: Option<usize>, has_displaced: bool) -> std::result::Result<FlowId, ResetCode> {
+    if let Some(limit) = full_at {
+        reactor.journal.note_flow_limit(reactor.now, limit);
+        if !has_displaced {
+            return Err(ResetCode::TOO_MANY_FLOWS);
+        }
     }
     reactor.journal.counters.flows_opened += 1;
     Ok(FlowId(reactor.journal.counters.flows_opened))
@@ -196,6 +224,7 @@ impl Role for Router {
     type Error = Error;
 
     fn apply(&mut self, reactor: &mut Reactor, settings: RouterSettings) -> Result<()> {
+        self.datagrams.names = settings.names;
         self.datagrams.set_tun(reactor, settings.tun).cannot("watch the TUN device")?;
         if Some(settings.hub.key.0) != self.links.hub {
             self.streams.connections.abandon();
@@ -217,8 +246,11 @@ impl Role for Router {
             Key::Dial(slot) => self.streams.serve_dial(reactor, slot),
             Key::InterceptedTcp(family) => {
                 for (client, facts) in self.interception.accept(reactor, family) {
-                    if admit(reactor, self.streams.count(), self.most_flows).is_ok() {
-                        self.streams.open(reactor, &self.links, client, facts);
+                    let device = self.devices.number_of(reactor.now, &facts);
+                    let full_at = Some(self.most_flows).filter(|&most| self.streams.count() >= most);
+                    let has_displaced = full_at.is_some() && self.streams.give_way(reactor.now, Some(device));
+                    if admit(reactor, full_at, has_displaced).is_ok() {
+                        self.streams.open(reactor, &self.links, client, facts, device);
                     }
                 }
             }
@@ -234,6 +266,10 @@ impl Role for Router {
     }
 
     fn flush(&mut self, reactor: &mut Reactor) {
+        let footprint = self.streams.footprint() + self.datagrams.table.open_flows() as u64 * SOCKET_COST;
+        if footprint > self.memory_ceiling {
+            self.streams.shed(reactor, footprint - self.memory_ceiling);
+        }
         self.streams.connections.flush(reactor);
     }
 
@@ -243,7 +279,7 @@ impl Role for Router {
         reactor.journal.counters.datagrams_dropped += failed_sends;
         reactor.journal.set(Code::NotApplied, self.failure.clone());
         let usages = self.streams.relays.usages().chain(self.datagrams.usages());
-        let (flows, devices) = policy::usage::busiest(reactor.now, busiest, usages);
+        let (flows, devices) = policy::usage::busiest(reactor.now, busiest, usages, |_| None);
         let reachable = links.iter().any(LinkSnapshot::answers);
         let session = SessionSnapshot { reachable, open_flows, links, flows, devices, ..SessionSnapshot::default() };
         Snapshot { sessions: vec![session], ..Snapshot::default() }
@@ -253,7 +289,7 @@ impl Role for Router {
 impl Drop for Router {
     fn drop(&mut self) {
         if self.streams.count() > 0 {
-            self.streams = Streams::new(false);
+            self.streams = Streams::new(false, 0);
             std::thread::sleep(SHUTDOWN_GRACE);
         }
     }
